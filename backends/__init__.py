@@ -1,0 +1,1 @@
+"""One folder per platform. Each exposes `BACKEND`, a `moe_hal.plugin.Backend`."""

@@ -1,0 +1,1 @@
+"""Kernel sources, compiled on first use."""

@@ -1,0 +1,31 @@
+"""One set of Mixture-of-Experts ops for every accelerator and framework."""
+
+from moe_hal._config import Activation, Permuted, RouterConfig, Routing
+from moe_hal._dispatch import Explanation
+from moe_hal._errors import FallbackWarning, UnsupportedError
+from moe_hal._ops import experts, explain, grouped_gemm, permute, route, swiglu, unpermute
+from moe_hal._platform import Platform, current_platform, platform_of
+from moe_hal._weights import ExpertWeights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "ExpertWeights",
+    "Explanation",
+    "FallbackWarning",
+    "Permuted",
+    "Platform",
+    "RouterConfig",
+    "Routing",
+    "UnsupportedError",
+    "current_platform",
+    "experts",
+    "explain",
+    "grouped_gemm",
+    "permute",
+    "platform_of",
+    "route",
+    "swiglu",
+    "unpermute",
+]

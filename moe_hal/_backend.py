@@ -1,0 +1,63 @@
+"""What a backend folder declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moe_hal._calls import OPS
+from moe_hal._config import check_choice
+from moe_hal._frameworks import Device, Framework
+
+Runner = Callable[[Any], Any]
+
+
+def _no_objection(call: Any) -> str | None:
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of one op. Give either `run` or `prepare`.
+
+    Attributes:
+        op: "route", "permute", "grouped_gemm", "swiglu", "unpermute" or "experts".
+        name: Unique among the backend's kernels for this op. `backend="<backend>:<name>"` forces it.
+        run: Takes the op's call (`RouteCall` and so on) and returns the op's result.
+        objection: Says why the kernel cannot serve a call, or returns None. The answer is cached, so it
+            may depend only on options and on shapes, strides, dtypes, devices and 16-byte alignment.
+        prepare: Takes the first call of a signature and returns the `run` for all of them, which must keep
+            none of that call's tensors. It may compile, and raises `KernelUnavailable` if it cannot.
+    """
+
+    op: str
+    name: str
+    run: Runner | None = None
+    objection: Callable[[Any], str | None] = _no_objection
+    prepare: Callable[[Any], Runner] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("op", self.op, OPS)
+        if (self.run is None) == (self.prepare is None):
+            raise ValueError(f"kernel {self.name!r} needs exactly one of run and prepare")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A platform and its kernels.
+
+    Attributes:
+        name: The backend's name, and its platform's.
+        kernels: Returns the kernels, best first. Called on first use, so heavy imports belong inside it.
+        detect: Whether a framework's device belongs to this platform. None serves every platform.
+        priority: Higher goes first, in detection and in dispatch. A platform that poses as another needs
+            a higher one than that other.
+        trusted: Whether to skip checking each kernel against the reference on first use.
+    """
+
+    name: str
+    kernels: Callable[[], Sequence[Kernel]]
+    detect: Callable[[Framework, Device], bool] | None = None
+    priority: int = 0
+    trusted: bool = False

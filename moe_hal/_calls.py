@@ -1,0 +1,124 @@
+"""The arguments of each op, as kernels receive them: checked, and with at least one token or row.
+
+Tensors may be strided views, and must not be modified. Values held in them (ids, offsets, row maps)
+are unchecked, so a kernel must stay in bounds whatever they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
+
+from moe_hal._config import Activation, RouterConfig, as_activation
+from moe_hal._frameworks import Framework, Tensor
+from moe_hal._weights import ExpertWeights
+
+
+class RouteCall(NamedTuple):
+    """Returns `Routing`. `config.topk_reduce_func` is always None: the op applies it afterwards.
+
+    When `choice` is given, scoring is already done: `logits` holds the scores, and `bias` is None.
+    """
+
+    fw: Framework
+    logits: Tensor
+    config: RouterConfig
+    bias: Tensor | None = None
+    replay_ids: Tensor | None = None
+    choice: Tensor | None = None
+
+
+class PermuteCall(NamedTuple):
+    """Returns `Permuted`, with `num_rows` rows."""
+
+    fw: Framework
+    x: Tensor
+    ids: Tensor
+    num_experts: int
+    alignment: int
+
+    @property
+    def num_rows(self) -> int:
+        """The most rows that any ids of this shape can need."""
+        slots = int(self.ids.shape[0] * self.ids.shape[1])
+        padded = slots + min(slots, self.num_experts) * (self.alignment - 1)
+        return padded - padded % self.alignment
+
+
+class GroupedGemmCall(NamedTuple):
+    """Returns [R,out] in the dtype of `rows`."""
+
+    fw: Framework
+    rows: Tensor
+    weights: Tensor
+    offsets: Tensor
+    layout: str
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    power_of_two_scales: bool = False
+
+
+class SwigluCall(NamedTuple):
+    """Returns [R,I] in the dtype of `x`."""
+
+    fw: Framework
+    x: Tensor
+    row_scale: Tensor | None
+    activation: Activation
+    interleaved: bool
+
+
+class UnpermuteCall(NamedTuple):
+    """Returns [T,H] in the dtype of `rows`."""
+
+    fw: Framework
+    rows: Tensor
+    row_of: Tensor
+    weights: Tensor | None
+
+
+class ExpertsCall(NamedTuple):
+    """Returns [T,H] in the dtype of `x`. A kernel may write to `out` and return it; otherwise the op copies."""
+
+    fw: Framework
+    x: Tensor
+    routing_weights: Tensor
+    ids: Tensor
+    weights: ExpertWeights
+    weight_at: str = "output"
+    batch_invariant: bool = False
+    out: Tensor | None = None
+
+    @property
+    def activation(self) -> Activation:
+        return as_activation(self.weights.activation)
+
+
+Call: TypeAlias = RouteCall | PermuteCall | GroupedGemmCall | SwigluCall | UnpermuteCall | ExpertsCall
+
+OP_OF_CALL: dict[type, str] = {
+    RouteCall: "route",
+    PermuteCall: "permute",
+    GroupedGemmCall: "grouped_gemm",
+    SwigluCall: "swiglu",
+    UnpermuteCall: "unpermute",
+    ExpertsCall: "experts",
+}
+OPS = tuple(OP_OF_CALL.values())
+
+
+def lead_tensor(call: Call) -> Tensor:
+    """The tensor that decides the call's framework and platform."""
+    return call[1]
+
+
+def signature_of(call: Call) -> Hashable:
+    """Equal for two calls that pass the same checks and meet the same objections."""
+    values: tuple[object, ...] = call
+    if type(call) is ExpertsCall and type(call.weights) is ExpertWeights:
+        # The holder's fields, not its identity: layers of one shape share a choice, and the cache
+        # keeps no weights alive.
+        values = (*call[:4], *call[5:], *vars(call.weights).values())
+    describe, tensor_type = call.fw.signature, call.fw.tensor_type
+    # An option's type is included because 8.0 == 8, and only one of them is a valid count.
+    return type(call), *[describe(v) if isinstance(v, tensor_type) else (v, type(v)) for v in values]

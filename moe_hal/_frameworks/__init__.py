@@ -1,0 +1,52 @@
+"""Finds the adapter for a tensor's framework, importing no framework that the caller has not."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+
+from moe_hal._frameworks.base import CPU, FLOATS, INDICES, ITEM_SIZE, Device, Framework, Tensor
+
+__all__ = [
+    "CPU",
+    "FLOATS",
+    "FRAMEWORKS",
+    "INDICES",
+    "ITEM_SIZE",
+    "Device",
+    "Framework",
+    "Tensor",
+    "framework_named",
+    "framework_of",
+    "installed_frameworks",
+]
+
+FRAMEWORKS = ("paddle", "torch", "numpy")
+
+_by_type: dict[type, Framework] = {}
+
+
+@functools.cache
+def framework_named(name: str) -> Framework:
+    """The adapter called `name`. Imports that framework."""
+    if name not in FRAMEWORKS:
+        raise ValueError(f"framework is {name!r}; expected one of {', '.join(map(repr, FRAMEWORKS))}")
+    adapter: Framework = importlib.import_module(f"{__name__}.{name}_adapter").ADAPTER
+    return adapter
+
+
+def installed_frameworks() -> list[str]:
+    return [name for name in FRAMEWORKS if name in sys.modules or importlib.util.find_spec(name)]
+
+
+def framework_of(tensor: Tensor, argument: str = "tensor") -> Framework:
+    """The adapter for `tensor`. `argument` names it in the error."""
+    known = _by_type.get(type(tensor))
+    if known is not None:
+        return known
+    for name in FRAMEWORKS:
+        if (name == "numpy" or name in sys.modules) and isinstance(tensor, framework_named(name).tensor_type):
+            return _by_type.setdefault(type(tensor), framework_named(name))
+    raise TypeError(f"{argument} is a {type(tensor).__name__}; expected a NumPy, Paddle or PyTorch tensor")

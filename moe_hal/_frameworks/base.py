@@ -1,0 +1,125 @@
+"""What the library needs from a tensor framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Tensor: TypeAlias = Any
+
+# Dtypes go by their NumPy and ml_dtypes names in every framework.
+FLOATS = ("bfloat16", "float16", "float32")
+INDICES = ("int32", "int64")
+ITEM_SIZE = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "float8_e4m3fn": 1,
+    "int16": 2,
+    "bfloat16": 2,
+    "float16": 2,
+    "int32": 4,
+    "float32": 4,
+    "int64": 8,
+    "float64": 8,
+}
+
+
+class Device(NamedTuple):
+    """A device as its framework names it: "cuda" in PyTorch is "gpu" in Paddle. It does not identify a vendor."""
+
+    kind: str
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+CPU = Device("cpu")
+
+
+class Framework(ABC):
+    """One framework's tensors, behind one set of names."""
+
+    name: str
+    version: str
+    tensor_type: type
+
+    # Metadata
+
+    @abstractmethod
+    def signature(self, tensor: Tensor) -> Hashable:
+        """All that checks and dispatch may depend on: shape, strides, dtype, device, whether the
+        address is a multiple of 16, and `needs_grad`. It runs on every call, so it must be quick."""
+
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def device(self, tensor: Tensor) -> Device: ...
+
+    @abstractmethod
+    def strides(self, tensor: Tensor) -> tuple[int, ...]:
+        """In elements."""
+
+    @abstractmethod
+    def pointer(self, tensor: Tensor) -> int:
+        """The address of the first element."""
+
+    @abstractmethod
+    def is_contiguous(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def needs_grad(self, tensor: Tensor) -> bool:
+        """Whether autograd is recording and would track this tensor."""
+
+    # Devices
+
+    @abstractmethod
+    def accelerators(self) -> list[Device]:
+        """Every visible device other than the CPU."""
+
+    @abstractmethod
+    def stream(self, device: Device) -> int:
+        """The raw handle of the current stream on `device`."""
+
+    @abstractmethod
+    def synchronize(self, device: Device) -> None: ...
+
+    # Memory
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
+        """Uninitialised and contiguous, on `like`'s device."""
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        """`tensor` itself if it is contiguous, else a copy."""
+
+    @abstractmethod
+    def clone(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy in fresh, aligned memory."""
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """`tensor` itself if it already has `dtype`."""
+
+    @abstractmethod
+    def copy_into(self, target: Tensor, source: Tensor) -> None:
+        """Overwrite `target`, which may be a strided view, keeping its address."""
+
+    @abstractmethod
+    def detach(self, tensor: Tensor) -> Tensor:
+        """The same memory, outside autograd."""
+
+    @abstractmethod
+    def from_numpy(self, array: Any, device: Device = CPU) -> Tensor:
+        """A tensor with the array's values, bf16 and fp8 included. It may share the array's memory."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> Any:
+        """The values on the host, with ml_dtypes for bf16 and fp8. Waits for the device."""

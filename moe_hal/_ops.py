@@ -1,0 +1,213 @@
+"""The public ops. Each packs its arguments into a call and hands that to dispatch."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
+from moe_hal._checks import check_out_is_separate
+from moe_hal._config import SILU, Activation, Permuted, RouterConfig, Routing, as_activation
+from moe_hal._dispatch import Explanation, choose, forced_backend, runner_for
+from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._scoring import finish_weights
+from moe_hal._weights import ExpertWeights
+
+
+def _run(call: Call, backend: str | None) -> Any:
+    return runner_for(call, forced_backend(backend))(call)
+
+
+def _route_call(
+    logits: Tensor, config: RouterConfig, bias: Tensor | None, replay_ids: Tensor | None, choice: Tensor | None = None
+) -> RouteCall:
+    if not isinstance(config, RouterConfig):
+        raise TypeError(f"config is a {type(config).__name__}; expected a RouterConfig")
+    if config.topk_reduce_func is not None:
+        config = dataclasses.replace(config, renormalize=False, scale=1.0, topk_reduce_func=None)
+    return RouteCall(framework_of(logits, "logits"), logits, config, bias, replay_ids, choice)
+
+
+def _run_route(call: RouteCall, config: RouterConfig, backend: str | None) -> Routing:
+    routing: Routing = _run(call, backend)
+    if config.topk_reduce_func is None:
+        return routing
+    return Routing(finish_weights(call.fw, routing.weights, config), routing.ids)
+
+
+def route(
+    logits: Tensor,
+    config: RouterConfig,
+    *,
+    bias: Tensor | None = None,
+    replay_ids: Tensor | None = None,
+    backend: str | None = None,
+) -> Routing:
+    """Choose `config.top_k` experts for each row of `logits` [T,E]. All arithmetic is fp32.
+
+    `scores` is the softmax or sigmoid of the logits, with NaN as the lowest logit. The ids are the best K
+    by `scores + bias` within the best groups, best first, and ties go to the lower index. The weights are
+    their unbiased scores, renormalised if asked and then multiplied by `config.scale`.
+
+    Args:
+        bias: [E] or [1,E]. It affects the choice alone.
+        replay_ids: [T,K] ids to use instead of choosing. One that is out of range is kept, with weight 0.
+    """
+    return _run_route(_route_call(logits, config, bias, replay_ids), config, backend)
+
+
+def select(scores: Tensor, choice: Tensor, config: RouterConfig, *, backend: str | None = None) -> Routing:
+    """`route` for a caller that has already computed `scores` and `choice = scores + bias`."""
+    return _run_route(_route_call(scores, config, None, None, choice), config, backend)
+
+
+def _permute_call(x: Tensor, ids: Tensor, num_experts: int, alignment: int) -> PermuteCall:
+    return PermuteCall(framework_of(x, "x"), x, ids, num_experts, alignment)
+
+
+def permute(x: Tensor, ids: Tensor, num_experts: int, alignment: int = 1, *, backend: str | None = None) -> Permuted:
+    """Copy each row of `x` [T,H] once per slot of `ids` [T,K], ordered by expert, then token, then slot.
+
+    Each expert's rows start at a multiple of `alignment`, and padding rows are zero. A slot whose id is out
+    of range is skipped, and its `row_of` is -1. The number of rows depends on shapes alone.
+    """
+    permuted: Permuted = _run(_permute_call(x, ids, num_experts, alignment), backend)
+    return permuted
+
+
+def _grouped_gemm_call(
+    rows: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    layout: str,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    power_of_two_scales: bool,
+) -> GroupedGemmCall:
+    return GroupedGemmCall(framework_of(rows, "rows"), rows, weights, offsets, layout, bias, scale, power_of_two_scales)
+
+
+def grouped_gemm(
+    rows: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    *,
+    layout: str = "out_in",
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    power_of_two_scales: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Multiply `rows[offsets[e]:offsets[e + 1]]` by expert e's matrix, accumulating in fp32.
+
+    Rows that belong to no expert give zeros. Offsets are clamped to [0, R], and one below its
+    predecessor is raised to it.
+
+    Args:
+        weights: [E,out,in] for layout "out_in", [E,in,out] for "in_out".
+        bias: [E,out].
+        scale, power_of_two_scales: For quantised weights, as in `ExpertWeights`.
+    """
+    return _run(_grouped_gemm_call(rows, weights, offsets, layout, bias, scale, power_of_two_scales), backend)
+
+
+def _swiglu_call(x: Tensor, row_scale: Tensor | None, activation: Activation | str, interleaved: bool) -> SwigluCall:
+    return SwigluCall(framework_of(x, "x"), x, row_scale, as_activation(activation), interleaved)
+
+
+def swiglu(
+    x: Tensor,
+    row_scale: Tensor | None = None,
+    *,
+    activation: Activation | str = SILU,
+    interleaved: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`silu(gate) * up * row_scale` in fp32, from `x` [R,2I] to [R,I].
+
+    The gate is the first half of `x`, or every other column if `interleaved`. `row_scale` is [R] or [R,1].
+    """
+    return _run(_swiglu_call(x, row_scale, activation, interleaved), backend)
+
+
+def _unpermute_call(rows: Tensor, row_of: Tensor, weights: Tensor | None) -> UnpermuteCall:
+    return UnpermuteCall(framework_of(rows, "rows"), rows, row_of, weights)
+
+
+def unpermute(rows: Tensor, row_of: Tensor, weights: Tensor | None = None, *, backend: str | None = None) -> Tensor:
+    """`y[t] = sum over k of weights[t,k] * rows[row_of[t,k]]`, in fp32 and in a fixed order.
+
+    Without weights it is a plain sum. A slot whose row is out of range is skipped, whatever its weight.
+    """
+    return _run(_unpermute_call(rows, row_of, weights), backend)
+
+
+def _experts_call(
+    x: Tensor,
+    routing: Sequence[Tensor],
+    weights: ExpertWeights,
+    weight_at: str,
+    batch_invariant: bool,
+    out: Tensor | None,
+) -> ExpertsCall:
+    if not isinstance(routing, tuple | list) or len(routing) != 2:
+        raise TypeError(f"routing is a {type(routing).__name__}; expected a (weights, ids) pair")
+    return ExpertsCall(framework_of(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
+
+
+def experts(
+    x: Tensor,
+    routing: Sequence[Tensor],
+    weights: ExpertWeights,
+    *,
+    weight_at: str = "output",
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Run each token of `x` [T,H] through its experts, and sum the weighted results to [T,H].
+
+    A slot whose id is negative or at least E is skipped, whatever its weight. Duplicate ids count twice.
+    Sums are in fp32 and in a fixed order, so the same call always gives the same bits.
+
+    Args:
+        routing: Any (weights, ids) pair, each [T,K].
+        weight_at: Where the routing weight multiplies: the expert's "output", its "activation" before the
+            down projection, or its "input".
+        batch_invariant: Makes a token's bits independent of the rest of the batch.
+        out: Receives the result. It must not overlap an input.
+    """
+    call = _experts_call(x, routing, weights, weight_at, batch_invariant, out)
+    run = runner_for(call, forced_backend(backend))
+    if out is None:
+        return run(call)
+    check_out_is_separate(call)
+    result = run(call)
+    if result is not out:
+        call.fw.copy_into(out, result)
+    return out
+
+
+_CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
+    route: _route_call,
+    permute: _permute_call,
+    grouped_gemm: _grouped_gemm_call,
+    swiglu: _swiglu_call,
+    unpermute: _unpermute_call,
+    experts: _experts_call,
+}
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Say which kernel would serve `op(*args, **kwargs)`, and why no better one does.
+
+    It compiles that kernel if need be, but does not run the call.
+    """
+    if op not in _CALL_OF_OP:
+        raise ValueError(f"op is {op!r}; expected one of moe_hal's {', '.join(f.__name__ for f in _CALL_OF_OP)}")
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    forced = forced_backend(bound.arguments.pop("backend"))
+    return choose(_CALL_OF_OP[op](**bound.arguments), forced)[0]

@@ -1,0 +1,89 @@
+"""The weights of a set of experts."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+from moe_hal._config import SILU, Activation, as_activation, check_choice
+from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_tensor
+
+TENSOR_FIELDS = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_scale", "down_scale")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExpertWeights:
+    """Holds the caller's tensors without copying or repacking, so they can be updated in place.
+
+    Attributes:
+        gate_up: [E,2I,H] for layout "out_in", [E,H,2I] for "in_out".
+        down: [E,H,I] for "out_in", [E,I,H] for "in_out".
+        interleaved: Whether gate and up alternate, gate first. Otherwise the gate is the first half.
+        gate_up_bias: [E,2I], ordered like `gate_up`'s outputs.
+        down_bias: [E,H].
+        activation: An `Activation`, or its kind.
+        gate_up_scale, down_scale: fp32 multipliers for quantised weights. For float8_e4m3fn there is one
+            per 128x128 block of the tensor as stored; for int8, one per output channel: [E,2I] and [E,H].
+        power_of_two_scales: Whether FP8 activation scales are rounded up to a power of two.
+    """
+
+    gate_up: Tensor
+    down: Tensor
+    _: KW_ONLY
+    layout: str = "out_in"
+    interleaved: bool = False
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    activation: Activation | str = SILU
+    gate_up_scale: Tensor | None = None
+    down_scale: Tensor | None = None
+    power_of_two_scales: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "activation", as_activation(self.activation))
+        check_weights(self)
+
+    @property
+    def num_experts(self) -> int:
+        return int(self.down.shape[0])
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.down.shape[1 if self.layout == "out_in" else 2])
+
+    @property
+    def intermediate_size(self) -> int:
+        return int(self.down.shape[2 if self.layout == "out_in" else 1])
+
+    @property
+    def quantization(self) -> str | None:
+        """ "fp8_block", "int8" or None."""
+        return QUANTIZATIONS.get(framework_of(self.down).dtype(self.down))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that are present, by field name. Each has the experts on its first axis."""
+        return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
+
+    def __repr__(self) -> str:
+        fw = framework_of(self.down)
+        return (
+            f"ExpertWeights(E={self.num_experts}, H={self.hidden_size}, I={self.intermediate_size}, "
+            f"{fw.dtype(self.down)}, {self.layout}, {fw.name} on {fw.device(self.down)})"
+        )
+
+
+def check_weights(weights: ExpertWeights) -> None:
+    w = weights
+    check_choice("layout", w.layout, ("out_in", "in_out"))
+    check_choice("interleaved", w.interleaved, (True, False))
+    check_choice("power_of_two_scales", w.power_of_two_scales, (True, False))
+    experts, width, hidden = check_projection(
+        ("gate_up", "gate_up_bias", "gate_up_scale"), w.gate_up, w.gate_up_bias, w.gate_up_scale, w.layout
+    )
+    if width % 2:
+        raise ValueError(f"gate_up has {width} outputs in layout {w.layout!r}; expected an even number, 2I")
+    shape = (experts, hidden, width // 2) if w.layout == "out_in" else (experts, width // 2, hidden)
+    check_tensor("down", w.down, shape, (framework_of(w.gate_up).dtype(w.gate_up),), ("gate_up", w.gate_up))
+    check_projection(("down", "down_bias", "down_scale"), w.down, w.down_bias, w.down_scale, w.layout)
+    if w.power_of_two_scales and w.quantization != "fp8_block":
+        raise ValueError("power_of_two_scales is True, but the weights are not FP8; expected False")
