@@ -1,0 +1,73 @@
+"""The `target` fixture, which runs a test on each framework and device present, and the skips that all tests share."""
+
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from moe_hal.testing import Target, targets
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--platform", help="run only the tests that use this platform, and fail if it is absent")
+    parser.addoption("--framework", help="give the `target` fixture this framework alone")
+
+
+def pytest_configure(config):
+    # Tests never touch the user's cache. xdist's workers inherit the variable, and so share what they compile.
+    if "MOE_HAL_CACHE_DIR" not in os.environ:
+        folder = os.environ["MOE_HAL_CACHE_DIR"] = tempfile.mkdtemp(prefix="moe_hal-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+    os.environ.pop("MOE_HAL_BACKEND", None)
+    if "PYTEST_XDIST_WORKER" not in os.environ and config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+    if (config.getoption("platform") or config.getoption("framework")) and not chosen_targets(config):
+        present = ", ".join(f"{target.platform} under {target.framework}" for target in targets())
+        raise pytest.UsageError(f"no device matches --platform and --framework; found {present}")
+
+
+@functools.cache
+def chosen_targets(config):
+    return targets(config.getoption("platform"), config.getoption("framework"))
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "target" in metafunc.fixturenames and not any("target" in str(mark.args[0]) for mark in marks):
+        metafunc.parametrize("target", chosen_targets(metafunc.config), ids=str)
+
+
+def platform_used_by(item):
+    if item.get_closest_marker("cuda"):
+        return "cuda"
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return next((value.platform for value in values if isinstance(value, Target)), "cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    if platform := config.getoption("platform"):
+        config.hook.pytest_deselected(items=[item for item in items if platform_used_by(item) != platform])
+        items[:] = [item for item in items if platform_used_by(item) == platform]
+
+
+@functools.cache
+def why_no_downloads():
+    try:
+        import huggingface_hub
+
+        if not isinstance(huggingface_hub.try_to_load_from_cache(GRANITE, "config.json"), str):
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(GRANITE, "config.json"), timeout=5)
+    except Exception as error:
+        return f"needs the Hugging Face hub or its cache ({type(error).__name__})"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not any(t.platform == "cuda" for t in chosen_targets(item.config)):
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("download") and (reason := why_no_downloads()):
+        pytest.skip(reason)
