@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from moe_hal._calls import OPS
 from moe_hal._config import check_choice
-from moe_hal._frameworks import Device, Framework
+from moe_hal._frameworks import FRAMEWORKS, Device, Framework
 
 Runner = Callable[[Any], Any]
 
@@ -29,6 +29,9 @@ class Kernel:
             may depend only on options and on shapes, strides, dtypes, devices and 16-byte alignment.
         prepare: Takes the first call of a signature and returns the `run` for all of them, which must keep
             none of that call's tensors. It may compile, and raises `KernelUnavailable` if it cannot.
+        frameworks: The frameworks whose tensors it takes.
+        waits_for_host: Whether it reads values back from the device. Such a kernel is passed over while a
+            graph is being captured, and on CUDA it runs only when forced.
     """
 
     op: str
@@ -36,24 +39,47 @@ class Kernel:
     run: Runner | None = None
     objection: Callable[[Any], str | None] = _no_objection
     prepare: Callable[[Any], Runner] | None = None
+    frameworks: tuple[str, ...] = FRAMEWORKS
+    waits_for_host: bool = False
 
     def __post_init__(self) -> None:
         check_choice("op", self.op, OPS)
+        for framework in self.frameworks:
+            check_choice("each of frameworks", framework, FRAMEWORKS)
         if (self.run is None) == (self.prepare is None):
             raise ValueError(f"kernel {self.name!r} needs exactly one of run and prepare")
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """What a backend has run on, for the support table.
+
+    Attributes:
+        level: "hardware", "stand-in" (imitations of the vendor's ops or device) or "not run".
+        note: Which hardware, for example.
+    """
+
+    level: str
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        check_choice("level", self.level, ("hardware", "stand-in", "not run"))
+
+
+@dataclass(frozen=True, eq=False)
 class Backend:
     """A platform and its kernels.
 
     Attributes:
         name: The backend's name, and its platform's.
-        kernels: Returns the kernels, best first. Called on first use, so heavy imports belong inside it.
+        kernels: Returns the kernels, best first. It must work on any machine: a vendor's package is
+            imported in the kernel's `prepare`.
         detect: Whether a framework's device belongs to this platform. None serves every platform.
         priority: Higher goes first, in detection and in dispatch. A platform that poses as another needs
             a higher one than that other.
         trusted: Whether to skip checking each kernel against the reference on first use.
+        evidence: By framework name, for each framework that reaches this platform. A backend that serves
+            every platform uses keys such as "torch@cuda".
     """
 
     name: str
@@ -61,3 +87,4 @@ class Backend:
     detect: Callable[[Framework, Device], bool] | None = None
     priority: int = 0
     trusted: bool = False
+    evidence: Mapping[str, Evidence] = field(default_factory=dict)

@@ -7,6 +7,10 @@ class UnsupportedError(RuntimeError):
     """The input is valid, but the forced backend, or every backend, has an objection to it."""
 
 
+class KernelFailedError(UnsupportedError):
+    """No kernel is left for a call, because one raised or disagreed with the reference."""
+
+
 class KernelUnavailable(RuntimeError):
     """Raised by a kernel that cannot be built or loaded. The message says what to install or mend."""
 
@@ -15,11 +19,17 @@ class FallbackWarning(RuntimeWarning):
     """A native kernel is out of use, and a slower one serves its calls."""
 
 
-_warned: set[str] = set()
+_warned: dict[str, object] = {}
 
 
 def warn_once(topic: str, message: str) -> None:
     """Issue a FallbackWarning, unless this process has already had one on `topic`."""
-    if topic not in _warned:
-        _warned.add(topic)
+    token = object()
+    if _warned.setdefault(topic, token) is token:  # atomic, so only one of several threads warns
         warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line. Paddle's messages run to many, with a C++ stack."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"

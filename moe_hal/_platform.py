@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from moe_hal._errors import describe, warn_once
 from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named, framework_of, installed_frameworks
-from moe_hal._registry import backends
+from moe_hal._registry import backends, record_failure
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,26 @@ class Platform:
         return self.name == "cpu"
 
 
+def hardware_of(fw: Framework, device: Device) -> str:
+    """What is behind a device, whatever it poses as.
+
+    That is "nvidia", "rocm" (AMD or Hygon), "kunlunxin", "gaudi", "intel_gpu", "metax" or "iluvatar", or else
+    the device's own kind, such as "cpu" or "npu".
+    """
+    if fw.name == "numpy":
+        return device.kind
+    return str(importlib.import_module(f"moe_hal._frameworks.{fw.name}_devices").hardware(device))
+
+
 @functools.cache
 def platform_of_device(fw: Framework, device: Device) -> Platform:
     for backend in backends().values():
-        if backend.detect is not None and backend.detect(fw, device):
-            return Platform(backend.name)
-    return Platform(device.kind)
+        try:
+            if backend.detect is not None and backend.detect(fw, device):
+                return Platform(backend.name)
+        except Exception as error:  # one broken backend must not take the others with it
+            record_failure(backend.name, error)
+    return Platform(hardware_of(fw, device))
 
 
 def platform_of(tensor: Tensor) -> Platform:
@@ -50,14 +67,34 @@ def platform_of(tensor: Tensor) -> Platform:
     return platform_of_device(fw, fw.device(tensor))
 
 
+# Why an installed framework cannot be used, by name.
+framework_errors: dict[str, str] = {}
+
+
+def _accelerators(names: Iterable[str]) -> Iterable[tuple[Framework, Device]]:
+    for name in names:
+        try:
+            fw = framework_named(name)
+            found = fw.accelerators()
+        except Exception as error:  # typically a GPU build without its driver libraries
+            framework_errors[name] = describe(error)
+            warn_once(f"framework {name}", f"moe_hal cannot use the installed {name}: {framework_errors[name]}")
+        else:
+            yield from ((fw, device) for device in found)
+
+
+def devices(platform: str | None = None) -> list[tuple[Framework, Device]]:
+    """The accelerators and then the CPU of every installed framework, or only those of `platform`."""
+    names = installed_frameworks()
+    found = [*_accelerators(names), *((framework_named(name), CPU) for name in names if name not in framework_errors)]
+    return [pair for pair in found if platform in (None, platform_of_device(*pair).name)]
+
+
 def best_device() -> tuple[Framework, Device]:
     """The first accelerator of any framework, or else NumPy's CPU."""
     installed = [name for name in installed_frameworks() if name != "numpy"]
-    for name in [name for name in installed if name in sys.modules] or installed:
-        fw = framework_named(name)
-        for device in fw.accelerators():
-            return fw, device
-    return framework_named("numpy"), CPU
+    imported = [name for name in installed if name in sys.modules]
+    return next(iter(_accelerators(imported or installed)), (framework_named("numpy"), CPU))
 
 
 def current_platform() -> Platform:

@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from moe_hal._backend import Backend, Kernel
-from moe_hal._errors import warn_once
+from moe_hal._errors import describe, warn_once
 
 GROUP = "moe_hal.backends"
 
@@ -18,8 +18,8 @@ GROUP = "moe_hal.backends"
 load_errors: dict[str, str] = {}
 
 
-def _record_failure(name: str, error: Exception) -> None:
-    load_errors[name] = f"{type(error).__name__}: {error}"
+def record_failure(name: str, error: Exception) -> None:
+    load_errors[name] = describe(error)
     warn_once(f"load {name}", f"moe_hal backend {name!r} failed to load, so it is out of use: {load_errors[name]}")
 
 
@@ -37,18 +37,23 @@ def backends() -> dict[str, Backend]:
         try:
             loaded = load()
             backend = loaded if isinstance(loaded, Backend) else loaded.BACKEND
+            if not isinstance(backend, Backend):
+                raise TypeError(f"BACKEND is a {type(backend).__name__}; expected a moe_hal.plugin.Backend")
             if backend.name in found:
                 raise ValueError(f"another backend is already called {backend.name!r}")
             found[backend.name] = backend
         except Exception as error:  # one broken backend must not take the others with it
-            _record_failure(name, error)
+            record_failure(f"{name} (entry point)" if name in found else name, error)
     return dict(sorted(found.items(), key=lambda item: -item[1].priority))
 
 
 @functools.cache
 def kernels_of(backend: Backend) -> tuple[Kernel, ...]:
     try:
-        return tuple(backend.kernels())
+        kernels = tuple(backend.kernels())
+        if len({(kernel.op, kernel.name) for kernel in kernels}) < len(kernels):
+            raise ValueError("two of its kernels have the same op and name")
     except Exception as error:
-        _record_failure(backend.name, error)
+        record_failure(backend.name, error)
         return ()
+    return kernels

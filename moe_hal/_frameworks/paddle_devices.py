@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
+from paddle.base import core
 
 from moe_hal._frameworks.base import CPU, Device, Tensor
 
@@ -30,13 +31,36 @@ def place_of(device: Device) -> Any:
     return paddle.CustomPlace(device.kind, device.ordinal)
 
 
+def _device_named(name: str) -> Device:
+    kind, _, ordinal = name.partition(":")
+    return Device(kind, int(ordinal or 0))
+
+
 def accelerators() -> list[Device]:
-    names = (name.partition(":") for name in paddle.device.get_available_device() or [])
-    return [Device(kind, int(ordinal or 0)) for kind, _, ordinal in names if kind != "cpu"]
+    """The current device comes first."""
+    # A GPU or XPU build also runs where it has no device, and then counts none.
+    found = [Device("gpu", ordinal) for ordinal in range(paddle.device.cuda.device_count())]
+    if paddle.device.is_compiled_with_xpu():
+        found += [Device("xpu", ordinal) for ordinal in range(core.get_xpu_device_count())]
+    custom = [_device_named(name) for name in paddle.device.get_available_custom_device() or []]
+    current = _device_named(paddle.device.get_device())
+    return sorted(dict.fromkeys([*custom, *found]), key=lambda device: device != current)
+
+
+def hardware(device: Device) -> str:
+    if device.kind == "gpu":
+        # is_compiled_with_cuda() is True for ROCm builds too.
+        return "rocm" if paddle.is_compiled_with_rocm() else "nvidia"
+    return {"xpu": "kunlunxin", "intel_hpu": "gaudi"}.get(device.kind, device.kind)
 
 
 def stream(device: Device) -> int:
-    return int(paddle.device.current_stream(place_of(device)).stream_base.cuda_stream)
+    # paddle.device.current_stream makes this call in 2.6 and 3.x, and builds a place and a Stream around it.
+    return int(core._get_current_stream(device.ordinal).cuda_stream)
+
+
+def is_capturing(device: Device) -> bool:
+    return device != CPU and bool(core.is_cuda_graph_capturing())
 
 
 def synchronize(device: Device) -> None:
