@@ -11,10 +11,20 @@ import numpy as np
 from moe_hal._config import Routing
 from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal._weights import ExpertWeights
+from moe_hal.testing import reference
 
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, spread: float = 1.0) -> Any:
     return (rng.standard_normal(shape, np.float32) * np.float32(spread)).astype(dtype)
+
+
+def without_fp8_ties(x: Any) -> Any:
+    """`x` with 0 for each value that lies halfway between two FP8 numbers, where an ulp in the scale would decide."""
+    magnitudes = np.abs(x.astype(np.float64))
+    largest = np.maximum.reduceat(magnitudes, np.arange(0, x.shape[1], FP8_BLOCK), axis=1)
+    scaled = 448 * magnitudes / largest[:, np.arange(x.shape[1]) // FP8_BLOCK]
+    below, above = (reference._round_to_e4m3(scaled * nudge) for nudge in (1 - 1e-5, 1 + 1e-5))
+    return np.where(below == above, x, x.dtype.type(0))
 
 
 def random_projection(

@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
 import numpy as np
 
-from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named, installed_frameworks
-from moe_hal._platform import platform_of_device
+from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named
+from moe_hal._platform import devices, platform_of_device
 from moe_hal._weights import ExpertWeights
 
 
@@ -42,14 +42,10 @@ class Target:
 
 
 def targets(platform: str | None = None, framework: str | None = None) -> list[Target]:
-    """Every installed framework on the CPU and on the first device of each other kind. Imports those frameworks.
+    """Every installed framework on the CPU and on the first device of each other kind. Imports them all.
 
     Args:
         platform, framework: Keep only the targets that match.
     """
-    found = []
-    for name in sorted(installed_frameworks()):
-        if framework in (None, name):
-            first_of_kind = {device.kind: device for device in reversed(framework_named(name).accelerators())}
-            found += [Target(name, device) for device in (CPU, *first_of_kind.values())]
-    return [target for target in found if platform in (None, target.platform)]
+    first_of_kind = {(fw.name, device.kind): device for fw, device in reversed(devices(platform))}
+    return [Target(name, device) for (name, _), device in sorted(first_of_kind.items()) if framework in (None, name)]

@@ -1,0 +1,103 @@
+"""Check every kernel on the present device against the float64 reference."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from moe_hal._calls import OPS
+from moe_hal._frameworks import FRAMEWORKS
+from moe_hal._registry import load_errors
+
+if TYPE_CHECKING:
+    from moe_hal.testing import Target
+    from moe_hal.testing.conformance import Result
+
+_MARKS = {"pass": ".", "fail": "F", "unsupported": "-"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--platform", help="check this platform, and fail if it is absent (default: the best present)")
+    parser.add_argument("--framework", choices=FRAMEWORKS, help="check under this framework alone")
+    parser.add_argument("--backend", metavar="NAME[:KERNEL]", help="check this backend or kernel alone")
+    parser.add_argument("--op", action="append", choices=OPS, help="check this op alone; may be repeated")
+
+
+def _chosen_targets(platform: str | None, framework: str | None) -> list[Target]:
+    from moe_hal.testing import targets
+
+    found = targets(platform, framework)
+    return [target for target in found if target.device.kind != "cpu"] or found
+
+
+def _summarize(results: list[Result]) -> dict[str, Any]:
+    first, counts = results[0], Counter(result.status for result in results)
+    return {
+        "platform": first.target.platform,
+        "framework": first.target.framework,
+        "device": str(first.target.device),
+        "op": first.op,
+        "kernel": first.kernel,
+        "status": next(status for status in ("fail", "pass", "unsupported") if counts[status]),
+        "counts": {status: counts[status] for status in _MARKS},
+        "error": max(result.error for result in results),
+        "cases": [{"name": r.case, "status": r.status, "error": r.error, "detail": r.detail} for r in results],
+    }
+
+
+def _run_with_progress(results: Iterable[Result]) -> list[dict[str, Any]]:
+    """One summary per target, op and kernel. Progress goes to stderr, so that stdout holds the report alone."""
+    summaries: list[list[Result]] = []
+    for (target, op, kernel), group in itertools.groupby(results, lambda r: (r.target, r.op, r.kernel)):
+        print(f"{target} {op} {kernel} ", end="", file=sys.stderr)
+        summaries.append([])
+        for result in group:
+            print(_MARKS[result.status], end="", file=sys.stderr, flush=True)
+            summaries[-1].append(result)
+        print(file=sys.stderr)
+    return [_summarize(group) for group in summaries]
+
+
+def _problems(rows: list[dict[str, Any]]) -> list[str]:
+    problems = [f"backend {name} failed to load: {reason}" for name, reason in load_errors.items()]
+    for row in rows:
+        where = f"{row['op']} by {row['kernel']} under {row['framework']}"
+        problems += [f"{where}, {case['name']}: {case['detail']}" for case in row["cases"] if case["status"] == "fail"]
+    if not problems and not any(row["status"] == "pass" for row in rows):
+        problems.append("no kernel ran, so nothing was verified")
+    return problems
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    table = [["platform", "framework", "op", "kernel", "result", "passed", "failed", "unsupported", "largest error"]]
+    for row in rows:
+        note = row["cases"][0]["detail"] if row["status"] == "unsupported" else f"{row['error']:.1e}"
+        names = [row[key] for key in ("platform", "framework", "op", "kernel", "status")]
+        table.append([*names, *map(str, row["counts"].values()), note])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def run(args: argparse.Namespace) -> int:
+    from moe_hal.testing import conformance
+
+    targets = _chosen_targets(args.platform, args.framework)
+    rows = _run_with_progress(conformance.verify(targets, args.op, args.backend))
+    if targets:
+        problems = _problems(rows)
+    else:
+        problems = [f"found no {args.platform or 'usable'} device under {args.framework or 'any installed framework'}"]
+    if args.json:
+        print(json.dumps({"passed": not problems, "problems": problems, "kernels": rows}, indent=2))
+    else:
+        if rows:
+            _print_table(rows)
+        print(*(f"FAIL {problem}" for problem in problems), "Failed." if problems else "Passed.", sep="\n")
+    return 1 if problems else 0
