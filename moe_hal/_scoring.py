@@ -5,13 +5,47 @@ from __future__ import annotations
 from moe_hal._calls import RouteCall
 from moe_hal._config import RouterConfig
 from moe_hal._frameworks import Framework, Tensor
+from moe_hal._tensor_checks import check_tensor
+
+_FLOAT32_MAX = 3.4028234663852886e38
+
+
+def make_finite(fw: Framework, values: Tensor) -> Tensor:
+    """fp32 values clamped to the finite range, with NaN as the lowest."""
+    return fw.where(values > -_FLOAT32_MAX, fw.clip(values, None, _FLOAT32_MAX), -_FLOAT32_MAX)
 
 
 def scores_and_choice(call: RouteCall) -> tuple[Tensor, Tensor]:
-    """The unbiased scores, and the values to choose by. Both are fp32 [T,E]."""
-    raise NotImplementedError
+    """The unbiased scores, and the values to choose by. Both are fp32 [T,E], and `choice` is finite."""
+    fw, config = call.fw, call.config
+    with fw.plain_arithmetic(call.logits):
+        values = fw.contiguous(fw.cast(call.logits, "float32"))
+        if call.choice is not None:
+            return values, make_finite(fw, fw.contiguous(fw.cast(call.choice, "float32")))
+        logits = make_finite(fw, values)
+        scores = fw.sigmoid(logits) if config.scoring == "sigmoid" else fw.softmax(logits)
+        if call.bias is not None:
+            return scores, make_finite(fw, scores + fw.cast(call.bias, "float32").reshape([1, -1]))
+        return scores, logits if config.n_group == 1 else scores
+
+
+def _divisor(fw: Framework, weights: Tensor, config: RouterConfig) -> Tensor:
+    if config.topk_reduce_func is None:
+        total = fw.sum(weights)
+        return total + config.eps if config.eps_mode == "add" else fw.clip(total, config.eps, None)
+    divisor = config.topk_reduce_func(weights)
+    # A [T] result would broadcast along the wrong axis whenever T equals K.
+    name, dtypes = "the result of topk_reduce_func", ("float32", "float64", "bfloat16", "float16")
+    check_tensor(name, divisor, (weights.shape[0], 1), dtypes, ("logits", weights))
+    return fw.cast(divisor, "float32")
 
 
 def finish_weights(fw: Framework, weights: Tensor, config: RouterConfig) -> Tensor:
     """Renormalise and scale the chosen scores [T,K]."""
-    raise NotImplementedError
+    if weights.shape[0] == 0:
+        return weights
+    with fw.plain_arithmetic(weights):
+        if config.renormalize:
+            divisor = _divisor(fw, weights, config)
+            weights = fw.where(divisor != 0, weights / divisor, 0.0)
+        return weights if config.scale == 1 else weights * config.scale

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
+from moe_hal import _quantization
 from moe_hal._config import SILU, Activation, as_activation, check_choice
-from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_tensor
 
 TENSOR_FIELDS = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_scale", "down_scale")
@@ -63,6 +64,45 @@ class ExpertWeights:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name. Each has the experts on its first axis."""
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
+
+    def quantize(self, format: str, *, power_of_two_scales: bool = False) -> ExpertWeights:
+        """A copy in "fp8_block" or "int8", on the same device. It shares the biases.
+
+        Args:
+            power_of_two_scales: For "fp8_block": rounds the weights' scales up to powers of two, and has
+                the activations' scales rounded likewise.
+        """
+        dtypes = {name: dtype for dtype, name in QUANTIZATIONS.items()}
+        check_choice("format", format, tuple(dtypes))
+        check_choice("power_of_two_scales", power_of_two_scales, (True, False))
+        fw, dtype = framework_of(self.down), dtypes[format]
+        if self.quantization is not None:
+            raise ValueError(f"the weights are already {self.quantization}; expected floats, so dequantize() first")
+        if power_of_two_scales and format != "fp8_block":
+            raise ValueError(f"power_of_two_scales is True, but format is {format!r}; expected False")
+        if not fw.has_dtype(dtype):
+            raise ValueError(
+                f"format is {format!r}, but {fw.name} {fw.version} has no {dtype}; upgrade it or use 'int8'"
+            )
+        gate_up, gate_up_scale = _quantization.quantize(fw, self.gate_up, dtype, self.layout, power_of_two_scales)
+        down, down_scale = _quantization.quantize(fw, self.down, dtype, self.layout, power_of_two_scales)
+        scales = {"gate_up_scale": gate_up_scale, "down_scale": down_scale}
+        return replace(self, gate_up=gate_up, down=down, power_of_two_scales=power_of_two_scales, **scales)
+
+    def dequantize(self, dtype: str | None = None) -> ExpertWeights:
+        """The values that the weights stand for, as "bfloat16", "float16" or "float32". It shares the biases.
+
+        The default is "float32", which adds no half rounding. Weights that are not quantised are returned
+        as they are, unless `dtype` asks for another.
+        """
+        fw = framework_of(self.down)
+        if self.quantization is None and dtype in (None, fw.dtype(self.down)):
+            return self
+        dtype = "float32" if dtype is None else dtype
+        check_choice("dtype", dtype, FLOATS)
+        gate_up = _quantization.dequantize(fw, self.gate_up, self.gate_up_scale, self.layout, dtype)
+        down = _quantization.dequantize(fw, self.down, self.down_scale, self.layout, dtype)
+        return replace(self, gate_up=gate_up, down=down, gate_up_scale=None, down_scale=None, power_of_two_scales=False)
 
     def __repr__(self) -> str:
         fw = framework_of(self.down)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Tensor: TypeAlias = Any
+from moe_hal._frameworks.arrays import ArrayOps
+from moe_hal._frameworks.arrays import Tensor as Tensor
 
 # Dtypes go by their NumPy and ml_dtypes names in every framework.
 FLOATS = ("bfloat16", "float16", "float32")
@@ -39,12 +40,16 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
-class Framework(ABC):
+class Framework(ArrayOps):
     """One framework's tensors, behind one set of names."""
 
     name: str
     version: str
     tensor_type: type
+
+    def has_dtype(self, dtype: str) -> bool:
+        """Whether this version has tensors of `dtype`."""
+        return dtype in ITEM_SIZE
 
     # Metadata
 
@@ -87,6 +92,10 @@ class Framework(ABC):
     @abstractmethod
     def synchronize(self, device: Device) -> None: ...
 
+    def is_capturing(self, device: Device) -> bool:
+        """Whether work on `device` is being recorded into a graph, and so cannot be waited for."""
+        return False
+
     # Memory
 
     @abstractmethod
@@ -111,6 +120,10 @@ class Framework(ABC):
     @abstractmethod
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         """Overwrite `target`, which may be a strided view, keeping its address."""
+
+    def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
+        """Overwrite `target[start : start + len(source)]`, keeping its address."""
+        self.copy_into(target[start : start + source.shape[0]], source)
 
     @abstractmethod
     def detach(self, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
@@ -75,6 +76,65 @@ class NumpyFramework(Framework):
 
     def to_numpy(self, tensor: Tensor) -> Any:
         return tensor
+
+    def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return np.arange(count, dtype=np.int32)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        return np.full(shape, value, dtype)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return np.concatenate(tensors, axis)
+
+    def transpose(self, tensor: Tensor) -> Tensor:
+        return tensor.swapaxes(-1, -2)
+
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        return tensor[index]
+
+    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        return np.where(mask, chosen, np.asarray(otherwise, chosen.dtype))
+
+    def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:
+        return np.clip(tensor, *(None if bound is None else np.float32(bound) for bound in (low, high)))
+
+    def sum(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor.sum(axis, keepdims=True)
+
+    def max(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor.max(axis, keepdims=True)
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return 1 / (1 + np.exp(-tensor))
+
+    def softmax(self, tensor: Tensor) -> Tensor:
+        # NumPy sums pairwise, and so accurately, only along a contiguous axis.
+        powers = np.exp(tensor - self.max(tensor), order="C")
+        return powers / self.sum(powers)
+
+    def erf(self, tensor: Tensor) -> Tensor:
+        # NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+        x = np.abs(tensor, dtype=np.float64)
+        series = np.polyval(
+            (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0), 1 / (1 + 0.3275911 * x)
+        )
+        return np.copysign(1 - series * np.exp(-x * x), tensor).astype(np.float32)
+
+    def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+        a, b = self.cast(a, "float32"), self.cast(b, "float32")
+        return a @ (self.transpose(b) if transpose_b else b)
+
+    def cumsum(self, tensor: Tensor) -> Tensor:
+        return tensor.cumsum(-1, dtype=np.int32)
+
+    def can_sort(self, like: Tensor) -> bool:
+        return True
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return tensor.argsort(-1, kind="stable").astype(np.int32)
 
 
 ADAPTER = NumpyFramework()

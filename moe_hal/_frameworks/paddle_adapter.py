@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
@@ -15,6 +17,25 @@ from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor
 _DTYPES = {name: getattr(paddle, name) for name in ITEM_SIZE if hasattr(paddle, name)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+_HALVES = (paddle.bfloat16, paddle.float16)
+_FP8 = _DTYPES.get("float8_e4m3fn")
+_HAS_STABLE_SORT = "stable" in inspect.signature(paddle.argsort).parameters
+# Paddle's CPU softmax raises every logit to within this of the row's largest.
+_SOFTMAX_REACH = 64.0
+
+
+def _is_fp8(tensor: Tensor) -> bool:
+    return _FP8 is not None and bool(tensor.dtype == _FP8)
+
+
+def _allows_tf32() -> bool:
+    if not paddle.is_compiled_with_cuda() or paddle.is_compiled_with_rocm():
+        return False
+    try:
+        return bool(paddle.get_flags("FLAGS_cublas_allow_tf32")["FLAGS_cublas_allow_tf32"])
+    except ValueError:  # before that flag, TF32 was on by default
+        return True
+
 
 class PaddleFramework(Framework):
     name = "paddle"
@@ -22,9 +43,13 @@ class PaddleFramework(Framework):
     tensor_type = paddle.Tensor
 
     device = staticmethod(paddle_devices.device_of)
+    is_capturing = staticmethod(paddle_devices.is_capturing)
     accelerators = staticmethod(paddle_devices.accelerators)
     stream = staticmethod(paddle_devices.stream)
     synchronize = staticmethod(paddle_devices.synchronize)
+
+    def has_dtype(self, dtype: str) -> bool:
+        return dtype in _DTYPES
 
     def signature(self, tensor: Tensor) -> Hashable:
         layout = tuple(tensor.shape), self.strides(tensor), self.pointer(tensor) & 15
@@ -50,7 +75,7 @@ class PaddleFramework(Framework):
         return paddle._C_ops.empty(list(shape), _DTYPES[dtype], like.place)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
-        return paddle._C_ops.full(list(shape), 0.0, _DTYPES[dtype], like.place)
+        return self.full(shape, 0, dtype, like)
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_contiguous() else self.clone(tensor)
@@ -62,6 +87,8 @@ class PaddleFramework(Framework):
         return tensor if tensor.dtype == _DTYPES[dtype] else tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
+        if _is_fp8(target):
+            target, source = target.view(paddle.int8), source.view(paddle.int8)
         target.detach()[...] = source
 
     def detach(self, tensor: Tensor) -> Tensor:
@@ -76,6 +103,94 @@ class PaddleFramework(Framework):
 
     def to_numpy(self, tensor: Tensor) -> Any:
         return tensor.numpy().view(self.dtype(tensor))
+
+    def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
+        is_on = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
+        return paddle.amp.auto_cast(enable=False) if is_on else nullcontext()
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        # paddle.arange reads its bounds back from the device.
+        return self.cumsum(self.full([count], 1, "int32", like)) - 1
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        return paddle._C_ops.full(list(shape), value, _DTYPES[dtype], like.place)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return paddle.concat(list(tensors), axis)
+
+    def transpose(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose([*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2])
+
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        shape = [*index.shape, *tensor.shape[1:]]
+        if 0 in shape:
+            return self.empty(shape, self.dtype(tensor), tensor)
+        if _is_fp8(tensor):
+            return self.take(self.contiguous(tensor).view(paddle.uint8), index).view(_FP8)
+        if self.dtype(tensor) in ("int8", "uint8"):
+            return paddle.gather(tensor, index.reshape([-1])).reshape(shape)
+        try:
+            return paddle.index_select(tensor, index.reshape([-1])).reshape(shape)
+        except RuntimeError:
+            # The CPU, which also stands in for a device's missing kernels, has no index_select for fp16.
+            if tensor.dtype != paddle.float16:
+                raise
+            return self.take(self.contiguous(tensor).view(paddle.bfloat16), index).view(paddle.float16)
+
+    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        dtype = self.dtype(chosen)
+        wide = "float32" if chosen.dtype in _HALVES and not chosen.place.is_gpu_place() else dtype
+        if not isinstance(otherwise, paddle.Tensor):
+            otherwise = self.full([1], otherwise, wide, chosen)
+        # paddle.where broadcasts by adding zeros, which loses -0.0 and takes a dozen kernels.
+        operands = mask, self.cast(chosen, wide), self.cast(otherwise, wide)
+        shape = list(np.broadcast_shapes(*(tuple(operand.shape) for operand in operands)))
+        expanded = [t if list(t.shape) == shape else paddle.expand(t, shape) for t in operands]
+        return self.cast(paddle.where(*expanded), dtype)
+
+    def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:
+        # paddle.clip would put the finite range in place of a missing bound.
+        return paddle.clip(tensor, -np.inf if low is None else low, np.inf if high is None else high)
+
+    def sum(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return paddle.sum(tensor, axis, keepdim=True)
+
+    def max(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return paddle.max(tensor, axis, keepdim=True)
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return paddle.nn.functional.sigmoid(tensor)
+
+    def softmax(self, tensor: Tensor) -> Tensor:
+        scores = paddle.nn.functional.softmax(tensor, -1)
+        if tensor.place.is_gpu_place():
+            return scores
+        shifted = tensor - self.max(tensor)
+        return self.where(shifted >= -_SOFTMAX_REACH, scores, paddle.exp(shifted) * self.max(scores))
+
+    def erf(self, tensor: Tensor) -> Tensor:
+        return paddle.erf(tensor)
+
+    def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+        def multiply(dtype: str) -> Tensor:
+            product = paddle.matmul(self.cast(a, dtype), self.cast(b, dtype), transpose_y=transpose_b)
+            return self.cast(product, "float32")
+
+        if a.dtype in _HALVES and self.device(a) != CPU:
+            # A device that lacks the kernel hands it to the CPU, which raises.
+            with suppress(RuntimeError):
+                return multiply(self.dtype(a))
+        # The setting is process-wide, so switching it off here would race with other threads.
+        return multiply("float64" if a.place.is_gpu_place() and _allows_tf32() else "float32")
+
+    def cumsum(self, tensor: Tensor) -> Tensor:
+        return self.cast(paddle.cumsum(tensor, -1), "int32")
+
+    def can_sort(self, like: Tensor) -> bool:
+        return _HAS_STABLE_SORT and not like.place.is_custom_place()
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return self.cast(paddle.argsort(tensor, -1, stable=True), "int32")
 
 
 ADAPTER = PaddleFramework()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
@@ -17,6 +19,30 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # NumPy and PyTorch exchange these as integers of the same width.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
 
+_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+@functools.cache
+def _nvidia_generation(device: Device) -> int:
+    """The major compute capability, or 0 for anything but an NVIDIA GPU."""
+    return int(torch.cuda.get_device_capability(device.ordinal)[0]) if torch_devices.hardware(device) == "nvidia" else 0
+
+
+def _shortens_float32(tensor: Tensor) -> bool:
+    """Whether the caller lets fp32 matmuls on this device run in TF32 or bf16."""
+    if not (tensor.is_cuda or tensor.is_cpu):
+        return False
+    if _RELEASE < (2, 9):
+        return bool(torch.get_float32_matmul_precision() != "highest")
+    # The older getter raises once the per-backend settings have been used.
+    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("ieee", "none")
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Many devices have no indexing kernels for fp8."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
 
 class TorchFramework(Framework):
     name = "torch"
@@ -24,6 +50,7 @@ class TorchFramework(Framework):
     tensor_type = torch.Tensor
 
     device = staticmethod(torch_devices.device_of)
+    is_capturing = staticmethod(torch_devices.is_capturing)
     accelerators = staticmethod(torch_devices.accelerators)
     stream = staticmethod(torch_devices.stream)
     synchronize = staticmethod(torch_devices.synchronize)
@@ -76,6 +103,84 @@ class TorchFramework(Framework):
     def to_numpy(self, tensor: Tensor) -> Any:
         name = self.dtype(tensor)
         return tensor.detach().cpu().view(_DTYPES[_CARRIERS.get(name, name)]).numpy().view(name)
+
+    def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
+        kind = like.device.type
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=like.device)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        return like.new_full(shape, value, dtype=_DTYPES[dtype])
+
+    def concat(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat([_as_bytes(tensor) for tensor in tensors], axis).view(tensors[0].dtype)
+
+    def transpose(self, tensor: Tensor) -> Tensor:
+        return tensor.mT
+
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        taken = _as_bytes(tensor).index_select(0, index.reshape(-1))
+        return taken.view(tensor.dtype).reshape(*index.shape, *tensor.shape[1:])
+
+    def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        if not isinstance(otherwise, torch.Tensor):
+            otherwise = chosen.new_full((), otherwise)
+        return torch.where(mask, chosen, otherwise)
+
+    def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:
+        return tensor.clamp(low, high)
+
+    def sum(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor.sum(axis, keepdim=True)
+
+    def max(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor.amax(axis, keepdim=True)
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return tensor.sigmoid()
+
+    def softmax(self, tensor: Tensor) -> Tensor:
+        return tensor.softmax(-1)
+
+    def erf(self, tensor: Tensor) -> Tensor:
+        return tensor.erf()
+
+    def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+        multiply, b = torch.mm if a.ndim == 2 else torch.bmm, b.mT if transpose_b else b
+        if a.dtype == torch.float32 or a.is_cpu:
+            # The setting is process-wide, so switching it off here would race with other threads.
+            wide = torch.float64 if _shortens_float32(a) else torch.float32
+            return multiply(a.to(wide), b.to(wide)).float()
+        if _RELEASE >= (2, 8) and _nvidia_generation(self.device(a)) >= 8:
+            # With a half result, cuBLAS may also add its partial sums in half.
+            return multiply(a, b, out_dtype=torch.float32)
+        return multiply(a, b).float()
+
+    def cumsum(self, tensor: Tensor) -> Tensor:
+        return tensor.cumsum(-1, dtype=torch.int32)
+
+    def can_sort(self, like: Tensor) -> bool:
+        return like.device.type in ("cpu", "cuda", "xpu")
+
+    def argsort(self, tensor: Tensor) -> Tensor:
+        return tensor.argsort(dim=-1, stable=True).int()
+
+    def can_grouped_matmul(self, weights: Tensor) -> bool:
+        # Anywhere else torch._grouped_mm is a loop that reads the offsets on the host.
+        if _RELEASE < (2, 9) or weights.dtype != torch.bfloat16:
+            return False
+        experts, height, width = weights.shape
+        is_packed = weights.stride() == (height * width, width, 1) and weights.data_ptr() % 16 == 0
+        fits = experts < 1024 and height % 8 == 0 and width % 8 == 0
+        return bool(is_packed and fits and _nvidia_generation(self.device(weights)) in (9, 10))
+
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, ends: Tensor, transpose_b: bool) -> Tensor:
+        if rows.stride() != (rows.shape[1], 1) or rows.data_ptr() % 16:
+            rows = self.clone(rows)
+        return torch._grouped_mm(rows, weights.mT if transpose_b else weights, offs=self.clone(ends))
 
 
 ADAPTER = TorchFramework()

@@ -1,0 +1,97 @@
+"""Which form of each op suits which device.
+
+Every op has a "static" kernel, which is last and never objects. Its shapes depend on the call's shapes alone,
+it never waits for the device, and it needs no sort, scatter or integer sum.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from moe_hal._calls import OP_OF_CALL, Call, ExpertsCall, GroupedGemmCall, lead_tensor
+from moe_hal._dispatch import run_primitive
+from moe_hal._platform import platform_of
+from moe_hal.backends.composite import _experts, _gemm, _route, _rows
+from moe_hal.plugin import Kernel
+
+# Other devices may compile per shape, as Gaudi does, so they get the form that assumes least.
+_EAGER_DEVICES = ("cpu", "cuda", "gpu", "xpu")
+
+
+def _wants_static_shapes(call: Call) -> str | None:
+    kind = call.fw.device(lead_tensor(call)).kind
+    return None if kind in _EAGER_DEVICES else f"{kind} devices get static shapes"
+
+
+def _cannot_sort(call: Call) -> str | None:
+    lead = lead_tensor(call)
+    if not call.fw.can_sort(lead):
+        return f"{call.fw.name} {call.fw.version} has no stable argsort on {call.fw.device(lead).kind}"
+    if call.fw.name == "paddle" and platform_of(lead).is_cuda():
+        return "Paddle's argsort may wait for the host, which nothing does on CUDA"
+    return None
+
+
+def _cannot_read_offsets(call: GroupedGemmCall) -> str | None:
+    # Keeping to one form on CUDA is also what gives a graph's replay the bits of the eager call.
+    if platform_of(call.rows).is_cuda():
+        return "it reads the offsets on the host, and nothing waits for the host on CUDA"
+    return _wants_static_shapes(call)
+
+
+def _no_grouped_matmul(call: GroupedGemmCall) -> str | None:
+    if call.fw.can_grouped_matmul(call.weights):
+        return None
+    return "it needs PyTorch 2.9 on Hopper or later, and under 1,024 packed bf16 matrices with sides that 8 divides"
+
+
+def _kernel(
+    op: str, name: str, run: Callable[[Any], Any], objection: Callable[[Any], str | None] = lambda call: None
+) -> Kernel:
+    def run_plainly(call: Call) -> Any:
+        with call.fw.plain_arithmetic(lead_tensor(call)):
+            return run(call)
+
+    return Kernel(op, name, run_plainly, objection)
+
+
+def _unless_capturing(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Dispatch caches its choice, and capture is no part of a signature, so each call has to ask."""
+    return lambda call: _run_static(call) if call.fw.is_capturing(call.fw.device(lead_tensor(call))) else run(call)
+
+
+def _run_static(call: Call) -> Any:
+    return _STATIC[OP_OF_CALL[type(call)]](call)
+
+
+def _static_experts(call: ExpertsCall) -> Any:
+    # Where every composite is static anyway, dispatch adds the platform's native primitives.
+    return _experts.experts(call, run_primitive if _wants_static_shapes(call) else _run_static)
+
+
+_STATIC: dict[str, Callable[[Any], Any]] = {
+    "route": functools.partial(_route.route, best=_route.best_by_rounds),
+    "permute": functools.partial(_rows.permute, sort=False),
+    "grouped_gemm": _gemm.by_tiles,
+    "swiglu": _rows.swiglu,
+    "unpermute": _rows.unpermute,
+    "experts": _static_experts,
+}
+
+
+def _sorting(op: str, run: Callable[[Any], Any]) -> Kernel:
+    # Both forms give the same bits. PyTorch's sort can be captured, so only Paddle has to switch.
+    guarded = _unless_capturing(run)
+    return _kernel(op, "sorted", lambda call: (guarded if call.fw.name == "paddle" else run)(call), _cannot_sort)
+
+
+KERNELS = [
+    _sorting("route", functools.partial(_route.route, best=_route.best_by_sorting)),
+    _sorting("permute", functools.partial(_rows.permute, sort=True)),
+    _kernel("grouped_gemm", "grouped_mm", _gemm.by_framework, _no_grouped_matmul),
+    _kernel("grouped_gemm", "sliced", _unless_capturing(_gemm.by_slices), _cannot_read_offsets),
+    _kernel("experts", "primitives", functools.partial(_experts.experts, run=run_primitive), _wants_static_shapes),
+    *(_kernel(op, "static", run) for op, run in _STATIC.items()),
+]
