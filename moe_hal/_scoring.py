@@ -4,15 +4,34 @@ from __future__ import annotations
 
 from moe_hal._calls import RouteCall
 from moe_hal._config import RouterConfig
-from moe_hal._frameworks import Framework, Tensor
+from moe_hal._frameworks import CPU, Framework, Tensor
+from moe_hal._scratch import join
 from moe_hal._tensor_checks import check_tensor
 
 _FLOAT32_MAX = 3.4028234663852886e38
+# A whole number of vector steps on any CPU, and the most values that PyTorch leaves to one thread.
+_VECTOR_STEP = 128
+_ONE_THREAD = 32768
 
 
 def make_finite(fw: Framework, values: Tensor) -> Tensor:
     """fp32 values clamped to the finite range, with NaN as the lowest."""
     return fw.where(values > -_FLOAT32_MAX, fw.clip(values, None, _FLOAT32_MAX), -_FLOAT32_MAX)
+
+
+def _scores_that_tie(fw: Framework, logits: Tensor, sigmoid: Tensor) -> Tensor:
+    """`sigmoid`, but equal wherever the logits are.
+
+    On a CPU, PyTorch and Paddle finish each thread's share with scalar code that rounds differently from
+    their vector code. That would break ties by position, so here every value goes through the vector code.
+    """
+    count = logits.shape[0] * logits.shape[1]
+    spare = -count % _VECTOR_STEP
+    if fw.name == "numpy" or fw.device(logits) != CPU or (count <= _ONE_THREAD and not spare):
+        return sigmoid
+    flat = fw.concat([logits.reshape([-1]), fw.zeros([spare or _VECTOR_STEP], "float32", logits)])
+    pieces = [fw.sigmoid(flat[start : start + _ONE_THREAD]) for start in range(0, count, _ONE_THREAD)]
+    return join(fw, pieces)[:count].reshape(logits.shape)
 
 
 def scores_and_choice(call: RouteCall) -> tuple[Tensor, Tensor]:
@@ -24,9 +43,13 @@ def scores_and_choice(call: RouteCall) -> tuple[Tensor, Tensor]:
             return values, make_finite(fw, fw.contiguous(fw.cast(call.choice, "float32")))
         logits = make_finite(fw, values)
         scores = fw.sigmoid(logits) if config.scoring == "sigmoid" else fw.softmax(logits)
+        if call.bias is None and config.n_group == 1:
+            return scores, logits
+        # The weights keep the framework's own bits, as a trainer's formula has them.
+        choice = _scores_that_tie(fw, logits, scores) if config.scoring == "sigmoid" else scores
         if call.bias is not None:
-            return scores, make_finite(fw, scores + fw.cast(call.bias, "float32").reshape([1, -1]))
-        return scores, logits if config.n_group == 1 else scores
+            choice = make_finite(fw, choice + fw.cast(call.bias, "float32").reshape([1, -1]))
+        return scores, choice
 
 
 def _divisor(fw: Framework, weights: Tensor, config: RouterConfig) -> Tensor:

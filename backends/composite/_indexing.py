@@ -6,6 +6,16 @@ from moe_hal._frameworks import Framework, Tensor
 from moe_hal._scratch import scratch_values
 
 
+def _table_values(fw: Framework, like: Tensor) -> int:
+    """The largest table of comparisons that is worth building to save launches."""
+    return scratch_values(fw, like) // 16
+
+
+def _constant(fw: Framework, value: int, like: Tensor) -> Tensor:
+    """Paddle 2.6 rounds a Python operand to fp32, which is wrong for an index past 2^24."""
+    return fw.full([1], value, "int32", like)
+
+
 def index_or(fw: Framework, index: Tensor, count: int, otherwise: int) -> tuple[Tensor, Tensor]:
     """`index` as int32 with `otherwise` for whatever is outside [0, count), and the mask of the rest."""
     # Tested before the cast, which would wrap a large int64 into range.
@@ -34,7 +44,7 @@ def running_max(fw: Framework, values: Tensor) -> Tensor:
 def count_up_to(fw: Framework, ascending: Tensor, queries: Tensor) -> Tensor:
     """For each query, how many values of `ascending` do not exceed it."""
     size = ascending.shape[0]
-    if size * queries.shape[0] <= scratch_values(fw, queries) // 16:
+    if size * queries.shape[0] <= _table_values(fw, queries):
         # Few launches. The counts are far below 2^24, so fp32 holds them exactly.
         below = ascending.reshape([1, -1]) <= queries.reshape([-1, 1])
         return fw.cast(fw.sum(fw.cast(below, "float32")), "int32").reshape([-1])
@@ -42,7 +52,8 @@ def count_up_to(fw: Framework, ascending: Tensor, queries: Tensor) -> Tensor:
     while size:
         # The answer lies between count and count + size.
         half = (size + 1) // 2
-        count = fw.where(fw.take(ascending, count + (half - 1)) <= queries, count + half, count)
+        further = count + _constant(fw, half, count)
+        count = fw.where(fw.take(ascending, further - 1) <= queries, further, count)
         size -= half
     return count
 
@@ -57,8 +68,8 @@ def run_of(fw: Framework, starts: Tensor, positions: Tensor) -> Tensor:
 def radix_order(fw: Framework, keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     """The stable order of `keys`, which lie in [0, bound), and its inverse: each key's sorted position."""
     count = keys.shape[0]
-    base = max(2, min(bound, scratch_values(fw, keys) // count))
-    items = fw.arange(count, keys)
+    base = max(2, min(bound, _table_values(fw, keys) // count))
+    items, width = fw.arange(count, keys), _constant(fw, count, keys)
     order, position, unit = items, items, 1
     while unit < bound:
         shifted = fw.take(keys, order) // unit
@@ -69,7 +80,7 @@ def radix_order(fw: Framework, keys: Tensor, bound: int) -> tuple[Tensor, Tensor
         before = starts_of(fw, within[:, -1])
         seen = (within + before[:-1].reshape([-1, 1])).reshape([-1])
         cells = count_up_to(fw, seen, items)
-        order = fw.take(order, cells - cells // count * count)
-        position = fw.take(fw.take(seen, digits * count + items) - 1, position)
+        order = fw.take(order, cells - cells // width * width)
+        position = fw.take(fw.take(seen, digits * width + items) - 1, position)
         unit *= base
     return order, position

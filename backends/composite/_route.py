@@ -77,7 +77,7 @@ def _replayed_ids(fw: Framework, ids: Tensor) -> Tensor:
 
 def route(call: RouteCall, best: Best) -> Routing:
     fw, (tokens, experts) = call.fw, call.logits.shape
-    # Scored in one piece: a framework's sigmoid may round differently at the end of a tensor.
+    # Scored in one piece, as a trainer would: a framework's sigmoid may round by position.
     scores, choice = scores_and_choice(call)
     weights, ids = [], []
     for part in chunks(tokens, experts, scratch_values(fw, scores)):

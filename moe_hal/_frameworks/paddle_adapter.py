@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -28,6 +30,33 @@ def _is_fp8(tensor: Tensor) -> bool:
     return _FP8 is not None and bool(tensor.dtype == _FP8)
 
 
+def _bytes_as_fp8(tensor: Tensor) -> Tensor:
+    """Paddle reads no fp8 array, and its cast turns NaN into 448. Only a view keeps every bit."""
+    flag = "FLAGS_use_stride_kernel"
+    before = paddle.get_flags(flag)
+    if before[flag]:
+        return tensor.view(_FP8)
+    paddle.set_flags({flag: True})
+    try:
+        return tensor.view(_FP8)
+    finally:
+        paddle.set_flags(before)
+
+
+def _take_as_other_dtype(tensor: Tensor, index: Tensor) -> Tensor:
+    packed = tensor if tensor.is_contiguous() else paddle.assign(tensor)
+    if tensor.dtype == paddle.float16:
+        return paddle.index_select(packed.view(paddle.bfloat16), index).view(tensor.dtype)
+    return paddle.gather(packed.view(paddle.uint8), index).view(tensor.dtype)
+
+
+@functools.cache
+def _cpu_casts_truncate() -> bool:
+    """Paddle 2.6 drops the lower bits where it should round, which triples the error of half results."""
+    almost_two = paddle.to_tensor([2 - 2**-20], "float32", paddle.CPUPlace())
+    return any(almost_two.astype(half).astype("float32").item() != 2 for half in _HALVES)
+
+
 def _allows_tf32() -> bool:
     if not paddle.is_compiled_with_cuda() or paddle.is_compiled_with_rocm():
         return False
@@ -47,6 +76,10 @@ class PaddleFramework(Framework):
     accelerators = staticmethod(paddle_devices.accelerators)
     stream = staticmethod(paddle_devices.stream)
     synchronize = staticmethod(paddle_devices.synchronize)
+
+    def __init__(self) -> None:
+        # Each gather op covers other dtypes, by version and device. This holds the first that worked.
+        self._take_for: dict[tuple[str, Device], Callable[[Tensor, Tensor], Tensor]] = {}
 
     def has_dtype(self, dtype: str) -> bool:
         return dtype in _DTYPES
@@ -84,12 +117,36 @@ class PaddleFramework(Framework):
         return paddle.assign(tensor.detach())
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor if tensor.dtype == _DTYPES[dtype] else tensor.astype(_DTYPES[dtype])
+        if tensor.dtype == _DTYPES[dtype]:
+            return tensor
+        if _DTYPES[dtype] in _HALVES and tensor.place.is_cpu_place() and _cpu_casts_truncate():
+            with np.errstate(all="ignore"):
+                return self.from_numpy(self.to_numpy(tensor).astype(dtype))
+        return tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        if _is_fp8(target):
-            target, source = target.view(paddle.int8), source.view(paddle.int8)
-        target.detach()[...] = source
+        if 0 in target.shape:
+            return
+        if not _is_fp8(target):
+            target.detach()[...] = source
+        elif self._has_views(target):
+            target.detach().view(paddle.int8)[...] = source.view(paddle.int8)
+        else:
+            target.detach().copy_(source, False)
+
+    def _has_views(self, tensor: Tensor) -> bool:
+        """Whether slices share memory. They are copies on a device without stride kernels."""
+        return self.pointer(tensor[:1]) == self.pointer(tensor)
+
+    def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
+        target, stop = target.detach(), start + source.shape[0]
+        if self._has_views(target):
+            self.copy_into(target[start:stop], source)
+        elif _is_fp8(target):
+            pieces = (target[:start], source, target[stop:])
+            self.copy_into(target, self.concat([piece for piece in pieces if piece.shape[0]]))
+        else:
+            target[start:stop] = source
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -98,7 +155,8 @@ class PaddleFramework(Framework):
         name, place = array.dtype.name, paddle_devices.place_of(device)
         array = np.require(array, requirements=["C"])
         if name == "float8_e4m3fn":
-            return paddle.to_tensor(array.view("uint8"), place=place).view(_DTYPES[name])
+            on_host = _bytes_as_fp8(paddle.to_tensor(array.view("uint8"), place=paddle.CPUPlace()))
+            return on_host if device == CPU else on_host._copy_to(place, True)
         return paddle.to_tensor(array.view("uint16") if name == "bfloat16" else array, place=place)
 
     def to_numpy(self, tensor: Tensor) -> Any:
@@ -125,17 +183,23 @@ class PaddleFramework(Framework):
         shape = [*index.shape, *tensor.shape[1:]]
         if 0 in shape:
             return self.empty(shape, self.dtype(tensor), tensor)
-        if _is_fp8(tensor):
-            return self.take(self.contiguous(tensor).view(paddle.uint8), index).view(_FP8)
-        if self.dtype(tensor) in ("int8", "uint8"):
-            return paddle.gather(tensor, index.reshape([-1])).reshape(shape)
-        try:
-            return paddle.index_select(tensor, index.reshape([-1])).reshape(shape)
-        except RuntimeError:
-            # The CPU, which also stands in for a device's missing kernels, has no index_select for fp16.
-            if tensor.dtype != paddle.float16:
-                raise
-            return self.take(self.contiguous(tensor).view(paddle.bfloat16), index).view(paddle.float16)
+        key, index = (self.dtype(tensor), self.device(tensor)), index.reshape([-1])
+        if key not in self._take_for:
+            for take in (paddle.index_select, paddle.gather, _take_as_other_dtype, operator.getitem):
+                try:
+                    taken = take(tensor, index)
+                except RuntimeError as error:
+                    if "(NotFound)" not in str(error):
+                        raise
+                else:
+                    self._take_for[key] = take
+                    return taken.reshape(shape)
+            self._take_for[key] = self._take_on_host
+        return self._take_for[key](tensor, index).reshape(shape)
+
+    def _take_on_host(self, tensor: Tensor, index: Tensor) -> Tensor:
+        """The last resort, as it is Paddle's own for a kernel that a device lacks."""
+        return self.from_numpy(self.to_numpy(tensor)[index.numpy()], self.device(tensor))
 
     def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
         dtype = self.dtype(chosen)
