@@ -1,0 +1,22 @@
+"""The CPU: C kernels, built on first use by the system's compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from moe_hal.plugin import Backend, Evidence, Kernel
+
+
+def _kernels() -> Sequence[Kernel]:
+    from moe_hal.backends.cpu._kernels import KERNELS
+
+    return KERNELS
+
+
+BACKEND = Backend(
+    "cpu",
+    _kernels,
+    detect=lambda fw, device: device.kind == "cpu",
+    trusted=True,
+    evidence=dict.fromkeys(("numpy", "paddle", "torch"), Evidence("hardware", "x86-64")),
+)

@@ -1,0 +1,72 @@
+// The library's interface. cffi parses this file too, so it holds no preprocessor lines.
+//
+// Each op returns 0, or -1 if it ran out of memory. Shapes and dtypes are already checked. The values in
+// tensors are not, so ops stay in bounds whatever those are.
+
+typedef enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64 } Dtype;
+typedef enum { SILU, GELU, GELU_TANH, CLAMPED_SILU } ActivationKind;
+typedef enum { AT_OUTPUT, AT_ACTIVATION, AT_INPUT } WeightAt;
+typedef enum { KEEP_WEIGHTS, DIVIDE_BY_SUM_PLUS_EPS, DIVIDE_BY_CLAMPED_SUM } Renormalize;
+
+// An absent tensor has address 0. Strides are in elements, and may be zero or negative.
+typedef struct {
+    uintptr_t address;
+    Dtype dtype;
+    int64_t shape[3], stride[3];
+} Tensor;
+
+// The threads for one call. `gomp_parallel` is that function in the framework's OpenMP runtime, or 0.
+typedef struct {
+    int threads;
+    uintptr_t gomp_parallel;
+} Team;
+
+typedef struct {
+    ActivationKind kind;
+    float alpha, limit;
+    int interleaved;
+} Activation;
+
+typedef struct {
+    Tensor scores, choice, replay_ids, weights, ids;
+    int64_t n_group, topk_group;
+    int top2;
+    Renormalize renormalize;
+    float eps, scale;
+} SelectArgs;
+
+typedef struct {
+    Tensor x, ids, rows, offsets, row_of;
+    int64_t alignment;
+} PermuteArgs;
+
+typedef struct {
+    Tensor rows, weights, bias, scale, offsets, out;
+    int in_out;
+} GroupedGemmArgs;
+
+typedef struct {
+    Tensor x, row_scale, out;
+    Activation activation;
+} SwigluArgs;
+
+typedef struct {
+    Tensor rows, row_of, weights, out;
+} UnpermuteArgs;
+
+typedef struct {
+    Tensor x, routing_weights, ids, gate_up, gate_up_bias, gate_up_scale, down, down_bias, down_scale, out;
+    int in_out;
+    Activation activation;
+    WeightAt weight_at;
+} ExpertsArgs;
+
+int moe_select(const SelectArgs *args, const Team *team);
+int moe_permute(const PermuteArgs *args, const Team *team);
+int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team);
+int moe_swiglu(const SwigluArgs *args, const Team *team);
+int moe_unpermute(const UnpermuteArgs *args, const Team *team);
+int moe_experts(const ExpertsArgs *args, const Team *team);
+
+// The instruction set that this build uses.
+const char *moe_instruction_set(void);

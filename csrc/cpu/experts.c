@@ -1,0 +1,126 @@
+// experts: both projections, the activation and the weighted sum, in fp32 from x to the result.
+//
+// A token's slots are added in the order of their experts, which no other token affects.
+
+// Long batches are cut into chunks of tokens whose fp32 inputs, sums and slots fit in this.
+enum { CHUNK_BYTES = 96 << 20 };
+
+typedef struct {
+    int32_t token;  // within the chunk
+    float weight;
+} Slot;
+
+typedef struct {
+    const ExpertsArgs *args;
+    int64_t experts, hidden, intermediate, top_k;
+
+    // The present chunk.
+    int64_t first_token, tokens;
+    Rows x, sums;
+    int32_t *ids;
+    int64_t *offsets;
+    Slot *slots;  // sorted by expert
+
+    // The present wave, a row per slot.
+    Wave wave;
+    const float **x_rows, **activated_rows;
+    float *factors;
+    Rows gate_up, activated, down;
+} Experts;
+
+static void start_tokens(const void *context, int64_t begin, int64_t end) {
+    const Experts *e = context;
+    for (int64_t token = begin; token < end; token++) {
+        read_floats(row_at(e->x, token), span_of(&e->args->x, e->first_token + token, 0), e->hidden);
+        memset(row_at(e->sums, token), 0, e->sums.pitch * sizeof(float));
+    }
+}
+
+static void finish_tokens(const void *context, int64_t begin, int64_t end) {
+    const Experts *e = context;
+    for (int64_t token = begin; token < end; token++)
+        write_floats(span_of(&e->args->out, e->first_token + token, 0), row_at(e->sums, token), e->hidden);
+}
+
+static void sort_slots(Experts *e) {
+    count_ids(&e->args->ids, e->first_token, e->tokens, e->experts, e->ids, e->offsets);
+    // Each count becomes its expert's end, and filling backwards moves that to its start.
+    for (int64_t expert = 1; expert <= e->experts; expert++) e->offsets[expert] += e->offsets[expert - 1];
+    for (int64_t token = e->tokens; token--;) {
+        for (int64_t k = e->top_k; k--;) {
+            int32_t id = e->ids[token * e->top_k + k];
+            if (id >= 0) e->slots[--e->offsets[id]] = (Slot){token, float_at(&e->args->routing_weights, e->first_token + token, k)};
+        }
+    }
+}
+
+static void activate_slots(const void *context, int64_t begin, int64_t end) {
+    const Experts *e = context;
+    for (int64_t row = begin; row < end; row++) {
+        Span gate_up = {(char *)row_at(e->gate_up, row), sizeof(float), FLOAT32};
+        Span activated = {(char *)row_at(e->activated, row), sizeof(float), FLOAT32};
+        activate_row(&e->args->activation, gate_up, e->intermediate, e->args->weight_at == AT_ACTIVATION ? e->factors[row] : 1, activated);
+        memset(skip(activated, e->intermediate).at, 0, sizeof(Floats));
+    }
+}
+
+// Threads share the columns, since several of a wave's rows may belong to one token.
+enum { SUM_COLUMNS = 128 };
+
+static void add_slots(const void *context, int64_t begin, int64_t end) {
+    const Experts *e = context;
+    int64_t first = begin * SUM_COLUMNS, count = least(end * SUM_COLUMNS, e->hidden) - first;
+    for (int64_t row = 0; row < e->wave.rows; row++) {
+        float *sum = row_at(e->sums, e->slots[e->wave.first + row].token);
+        add_scaled(sum + first, row_at(e->down, row) + first, e->args->weight_at == AT_OUTPUT ? e->factors[row] : 1, count);
+    }
+}
+
+static void run_wave(Experts *e, const Team *team) {
+    const ExpertsArgs *a = e->args;
+    for (int64_t row = 0; row < e->wave.rows; row++) {
+        Slot slot = e->slots[e->wave.first + row];
+        e->x_rows[row] = row_at(e->x, slot.token);
+        e->activated_rows[row] = row_at(e->activated, row);
+        e->factors[row] = slot.weight;
+    }
+    // The projection is linear, so a weight on the input can multiply the product instead, ahead of the bias.
+    const float *input_factors = a->weight_at == AT_INPUT ? e->factors : NULL;
+    project(team, &(Projection){&a->gate_up, &a->gate_up_bias, &a->gate_up_scale, a->in_out, e->x_rows, input_factors, e->gate_up, &e->wave});
+    parallel_for(team, e->wave.rows, 2 * e->intermediate, activate_slots, e);
+    project(team, &(Projection){&a->down, &a->down_bias, &a->down_scale, a->in_out, e->activated_rows, NULL, e->down, &e->wave});
+    parallel_for(team, divide_up(e->hidden, SUM_COLUMNS), e->wave.rows * SUM_COLUMNS, add_slots, e);
+}
+
+int moe_experts(const ExpertsArgs *args, const Team *team) {
+    const int64_t tokens = args->x.shape[0], hidden = args->x.shape[1], top_k = args->ids.shape[1];
+    const int64_t experts = args->down.shape[0], intermediate = args->down.shape[args->in_out ? 1 : 2];
+    const int64_t token_bytes = 2 * pitch_for(hidden) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
+    const int64_t chunk = divide_up(tokens, divide_up(tokens, CHUNK_BYTES / token_bytes));
+    const int64_t slot_floats = pitch_for(2 * intermediate) + pitch_for(intermediate) + pitch_for(hidden);
+
+    Scratch scratch = {0};
+    Experts e = {.args = args, .experts = experts, .hidden = hidden, .intermediate = intermediate, .top_k = top_k};
+    e.x = allocate_rows(&scratch, chunk, hidden);
+    e.sums = allocate_rows(&scratch, chunk, hidden);
+    e.ids = allocate(&scratch, chunk * top_k, sizeof *e.ids);
+    e.offsets = allocate(&scratch, experts + 1, sizeof *e.offsets);
+    e.slots = allocate(&scratch, chunk * top_k, sizeof *e.slots);
+    e.wave = allocate_wave(&scratch, e.offsets, experts, chunk * top_k, slot_floats);
+    e.x_rows = allocate(&scratch, e.wave.capacity, sizeof *e.x_rows);
+    e.activated_rows = allocate(&scratch, e.wave.capacity, sizeof *e.activated_rows);
+    e.factors = allocate(&scratch, e.wave.capacity, sizeof *e.factors);
+    e.gate_up = allocate_rows(&scratch, e.wave.capacity, 2 * intermediate);
+    e.activated = allocate_rows(&scratch, e.wave.capacity, intermediate);
+    e.down = allocate_rows(&scratch, e.wave.capacity, hidden);
+    if (scratch.failed) return release(&scratch);
+
+    for (e.first_token = 0; e.first_token < tokens; e.first_token += chunk) {
+        e.tokens = least(chunk, tokens - e.first_token);
+        parallel_for(team, e.tokens, hidden, start_tokens, &e);
+        sort_slots(&e);
+        for (rewind_waves(&e.wave); next_wave(&e.wave);) run_wave(&e, team);
+        parallel_for(team, e.tokens, hidden, finish_tokens, &e);
+    }
+    return release(&scratch);
+}
