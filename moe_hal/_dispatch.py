@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from moe_hal import _first_use
 from moe_hal._backend import Backend, Kernel, Runner
 from moe_hal._calls import OP_OF_CALL, Call, lead_tensor, signature_of
 from moe_hal._checks import check_call
 from moe_hal._empty import empty_result, is_empty
-from moe_hal._errors import KernelUnavailable, UnsupportedError, warn_once
+from moe_hal._errors import KernelFailedError, KernelUnavailable, UnsupportedError, describe, warn_once
 from moe_hal._platform import platform_of
 from moe_hal._registry import backends, kernels_of, load_errors
 
 # Signatures include the token count, so the cache is bounded.
 _MAX_SIGNATURES = 1024
 _runners: dict[Hashable, Runner] = {}
+# Held while choosing, so backends see one first call at a time. A cache hit takes no lock.
+_lock = threading.RLock()
+
+_WAITS_IN_CAPTURE = "it waits for the host, which cannot be done during graph capture"
+_PASSING_REASONS = (_WAITS_IN_CAPTURE, _first_use.CAPTURING, _first_use.BEING_CHECKED)
 
 # The forced backend of the op in progress, for the primitives that it calls.
 _enclosing_backend: ContextVar[str] = ContextVar("moe_hal_backend", default="")
@@ -51,9 +58,9 @@ def forced_backend(backend: str | None) -> str:
     return backend
 
 
-def _candidates(op: str, platform: str, forced: str, rejected: dict[str, str]) -> Iterator[tuple[Backend, Kernel]]:
-    backend_name, _, kernel_name = forced.partition(":")
-    if backend_name and backend_name not in backends() and backend_name not in load_errors:
+def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]) -> Iterator[tuple[Backend, Kernel]]:
+    op, (backend_name, _, kernel_name) = OP_OF_CALL[type(call)], forced.partition(":")
+    if forced and backend_name not in backends() and backend_name not in load_errors:
         raise ValueError(f"backend is {forced!r}; expected one of {', '.join(map(repr, backends()))}")
     for backend in backends().values():
         if backend_name not in ("", backend.name):
@@ -62,34 +69,74 @@ def _candidates(op: str, platform: str, forced: str, rejected: dict[str, str]) -
             if forced:
                 rejected[backend.name] = f"the tensors are on {platform}"
             continue
-        kernels = [k for k in kernels_of(backend) if k.op == op and kernel_name in ("", k.name)]
-        if not kernels:
-            rejected[backend.name] = load_errors.get(backend.name, f"it has no {op} kernel {kernel_name}".strip())
+        usable = [kernel for kernel in kernels_of(backend) if call.fw.name in kernel.frameworks]
+        kernels = [kernel for kernel in usable if kernel.op == op and kernel_name in ("", kernel.name)]
+        if not kernels and (usable or forced or backend.detect is not None):
+            wanted = f"{op} kernel {kernel_name!r}" if kernel_name else f"{op} kernel"
+            rejected[backend.name] = load_errors.get(backend.name, f"it has no {wanted} for {call.fw.name}")
         yield from ((backend, kernel) for kernel in kernels)
     if backend_name in load_errors:
         rejected[backend_name] = load_errors[backend_name]
 
 
+def _objection(kernel: Kernel, call: Call, platform: str, forced: str) -> str | None:
+    reason = kernel.objection(call)
+    if reason is None and kernel.waits_for_host:
+        if platform == "cuda" and not forced:
+            return "it waits for the host, which no op does on CUDA unless it is forced"
+        if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
+            return _WAITS_IN_CAPTURE
+    return reason
+
+
+def _runner(backend: Backend, kernel: Kernel, call: Call, forced: str) -> Runner:
+    """Raises `KernelUnavailable`, or `KernelFailedError` with the reason for a demotion."""
+    if is_empty(call):
+        return empty_result
+    if backend.trusted:
+        runner = _first_use.runner_of(kernel, call)
+    else:
+        reason = _first_use.check(backend, kernel, call)
+        if reason is not None:
+            raise KernelFailedError(reason)
+        try:
+            runner = _demoting_on_error(_first_use.runner_of(kernel, call), backend, kernel, forced)
+        except Exception as error:
+            if isinstance(error, KernelUnavailable) or _first_use.is_out_of_memory(error):
+                raise
+            raise KernelFailedError(f"it raised while being prepared: {describe(error)}") from error
+    return _stepping_aside_in_capture(runner, call, forced) if kernel.waits_for_host else runner
+
+
 def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
-    """Check `call` and find its kernel, compiling that if need be."""
+    """Check `call` and find its kernel, compiling that and giving it its first-use check if need be."""
     check_call(call)
-    op, platform = OP_OF_CALL[type(call)], platform_of(lead_tensor(call)).name
-    rejected: dict[str, str] = {}
-    for backend, kernel in _candidates(op, platform, forced, rejected):
-        reason = kernel.objection(call)
-        if reason is None:
-            try:
-                runner = empty_result if is_empty(call) else kernel.prepare(call) if kernel.prepare else kernel.run
-            except KernelUnavailable as error:
-                reason = str(error)
-                if not forced:
-                    warn_once(backend.name, f"moe_hal is falling back from its {backend.name} kernels: {reason}")
-            else:
-                assert runner is not None
-                return Explanation(op, platform, backend.name, kernel.name, rejected), runner
-        rejected[f"{backend.name}:{kernel.name}"] = reason
+    with _lock:
+        op, platform = OP_OF_CALL[type(call)], platform_of(lead_tensor(call)).name
+        rejected: dict[str, str] = {}
+        refusal = UnsupportedError
+        for backend, kernel in _candidates(call, platform, forced, rejected):
+            reason = _objection(kernel, call, platform, forced)
+            if reason is None:
+                try:
+                    runner = _runner(backend, kernel, call, forced)
+                except KernelUnavailable as error:
+                    reason = str(error)
+                    if backend.trusted:  # its kernels are our own, so one that will not build is a failure
+                        refusal = KernelFailedError
+                    if not forced:
+                        warn_once(backend.name, f"moe_hal is falling back from its {backend.name} kernels: {reason}")
+                except KernelFailedError as error:
+                    reason = str(error)
+                    if reason not in _PASSING_REASONS:
+                        refusal = KernelFailedError
+                    if reason != _first_use.BEING_CHECKED and not forced:
+                        _first_use.warn_of_demotion(backend, kernel, reason)
+                else:
+                    return Explanation(op, platform, backend.name, kernel.name, rejected), runner
+            rejected[f"{backend.name}:{kernel.name}"] = reason
     who = f"backend {forced!r} cannot" if forced else "no kernel can"
-    raise UnsupportedError(f"{who} serve this {op} call on {platform}{_list_reasons(rejected)}")
+    raise refusal(f"{who} serve this {op} call on {platform}{_list_reasons(rejected)}")
 
 
 def runner_for(call: Call, forced: str) -> Runner:
@@ -100,14 +147,42 @@ def runner_for(call: Call, forced: str) -> Runner:
     except TypeError:  # an unhashable argument, which the checks will name
         check_call(call)
         raise
-    if runner is None:
-        runner = choose(call, forced)[1]
+    return runner or _choose_and_remember(key, call, forced)
+
+
+def _choose_and_remember(key: Hashable, call: Call, forced: str) -> Runner:
+    with _lock:
+        if key in _runners:  # another thread was first
+            return _runners[key]
+        explanation, runner = choose(call, forced)
         if forced:
             runner = _forcing_primitives(runner, forced.partition(":")[0])
-        if len(_runners) >= _MAX_SIGNATURES:
-            _runners.clear()
-        _runners[key] = runner
-    return runner
+        if not any(reason in _PASSING_REASONS for reason in explanation.rejected.values()):
+            if len(_runners) >= _MAX_SIGNATURES:
+                _runners.clear()
+            _runners[key] = runner
+        return runner
+
+
+def _demoting_on_error(runner: Runner, backend: Backend, kernel: Kernel, forced: str) -> Runner:
+    def run(call: Call) -> Any:
+        try:
+            return runner(call)
+        except Exception as error:
+            if _first_use.is_out_of_memory(error):
+                raise
+            with _lock:
+                _first_use.demote(backend, kernel, call, f"it raised while serving a call: {describe(error)}")
+                _runners.clear()
+            # Kernels leave their inputs alone, so the next one can start again.
+            return runner_for(call, forced)(call)
+
+    return run
+
+
+def _stepping_aside_in_capture(runner: Runner, first_call: Call, forced: str) -> Runner:
+    fw, device = first_call.fw, first_call.fw.device(lead_tensor(first_call))
+    return lambda call: (choose(call, forced)[1] if fw.is_capturing(device) else runner)(call)
 
 
 def _forcing_primitives(runner: Runner, backend: str) -> Runner:
@@ -127,4 +202,5 @@ def run_primitive(call: Call) -> Any:
 
 
 def forget_choices() -> None:
-    _runners.clear()
+    with _lock:
+        _runners.clear()

@@ -8,7 +8,7 @@ class UnsupportedError(RuntimeError):
 
 
 class KernelFailedError(UnsupportedError):
-    """No kernel is left for a call, because one raised or disagreed with the reference."""
+    """No kernel is left for a call, because one did not build, raised or disagreed with the reference."""
 
 
 class KernelUnavailable(RuntimeError):

@@ -6,7 +6,10 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import ModuleType
+from typing import cast
 
 from moe_hal._errors import describe, warn_once
 from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named, framework_of, installed_frameworks
@@ -39,15 +42,23 @@ class Platform:
         return self.name == "cpu"
 
 
+@functools.cache
+def _devices_module(fw: Framework) -> ModuleType:
+    return importlib.import_module(f"moe_hal._frameworks.{fw.name}_devices")
+
+
 def hardware_of(fw: Framework, device: Device) -> str:
     """What is behind a device, whatever it poses as.
 
     That is "nvidia", "rocm" (AMD or Hygon), "kunlunxin", "gaudi", "intel_gpu", "metax" or "iluvatar", or else
     the device's own kind, such as "cpu" or "npu".
     """
-    if fw.name == "numpy":
-        return device.kind
-    return str(importlib.import_module(f"moe_hal._frameworks.{fw.name}_devices").hardware(device))
+    return device.kind if fw.name == "numpy" else str(_devices_module(fw).hardware(device))
+
+
+def made_current(fw: Framework, device: Device) -> AbstractContextManager[object]:
+    """A context in which `device` is the framework's current one. Vendors' ops tend to assume that it is."""
+    return nullcontext() if device == CPU else cast(AbstractContextManager[object], _devices_module(fw).guard(device))
 
 
 @functools.cache

@@ -54,6 +54,10 @@ def hardware(device: Device) -> str:
     return {"xpu": "kunlunxin", "intel_hpu": "gaudi"}.get(device.kind, device.kind)
 
 
+def guard(device: Device) -> Any:
+    return paddle.base.framework._dygraph_place_guard(place_of(device))
+
+
 def stream(device: Device) -> int:
     # paddle.device.current_stream makes this call in 2.6 and 3.x, and builds a place and a Stream around it.
     return int(core._get_current_stream(device.ordinal).cuda_stream)

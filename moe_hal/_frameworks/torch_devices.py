@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -22,7 +24,7 @@ def accelerators() -> list[Device]:
     found = []
     # Out-of-tree devices such as "npu" and "mlu" rename PyTorch's spare device type.
     for kind in dict.fromkeys(("hpu", torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps")):
-        module = getattr(torch, kind, None)
+        module: Any = getattr(torch, kind, None)
         if hasattr(module, "is_available") and module.is_available():
             # Asking an idle driver for its current device would start it.
             current = module.current_device() if getattr(module, "is_initialized", bool)() else 0
@@ -38,6 +40,10 @@ def hardware(device: Device) -> str:
     if torch.version.hip is not None:
         return "rocm"
     return next((vendor for tag, vendor in _VERSION_TAGS.items() if tag in torch.__version__), "nvidia")
+
+
+def guard(device: Device) -> Any:
+    return torch.cuda.device(device.ordinal) if device.kind == "cuda" else nullcontext()
 
 
 def stream(device: Device) -> int:

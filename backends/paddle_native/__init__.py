@@ -1,0 +1,21 @@
+"""Paddle's own MoE kernels, on any platform for which the installed build registers them."""
+
+from __future__ import annotations
+
+from moe_hal.plugin import Backend, Evidence, Kernel
+
+
+def _kernels() -> list[Kernel]:
+    from moe_hal.backends.paddle_native._kernels import KERNELS
+
+    return KERNELS
+
+
+BACKEND = Backend(
+    "paddle_native",
+    _kernels,
+    priority=-10,  # after a platform's own kernels, and before the composites
+    evidence={f"paddle@{platform}": Evidence("stand-in") for platform in ("cuda", "dcu", "xpu")},
+)
+
+__all__ = ["BACKEND"]
