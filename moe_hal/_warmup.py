@@ -1,0 +1,52 @@
+"""Compiles a layer's kernels ahead of serving."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moe_hal._config import RouterConfig, check_choice, check_count
+from moe_hal._frameworks import FLOATS, Tensor, framework_of
+from moe_hal._limits import MAX_ROWS, MAX_TOP_K
+from moe_hal._ops import experts, route
+from moe_hal._weights import ExpertWeights
+
+
+def warmup(
+    weights: ExpertWeights,
+    router: RouterConfig | int,
+    *,
+    dtype: str | None = None,
+    max_tokens: int = 8192,
+    bias: Tensor | None = None,
+    logits_dtype: str = "float32",
+    weight_at: str = "output",
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> None:
+    """Compile and load every kernel that `route` and `experts` need for 1 to `max_tokens` tokens.
+
+    Args:
+        router: The layer's routing, or just its top-k to prepare `experts` alone.
+        dtype: The hidden states' dtype. By default the weights', or bfloat16 if they are quantised.
+        bias, logits_dtype, weight_at, batch_invariant, backend: As the layer will pass them.
+    """
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(f"weights is a {type(weights).__name__}; expected an ExpertWeights")
+    like = weights.down
+    fw = framework_of(like)
+    dtype = dtype or ("bfloat16" if weights.quantization else fw.dtype(like))
+    check_choice("dtype", dtype, FLOATS)
+    check_choice("logits_dtype", logits_dtype, FLOATS)
+    top_k = router.top_k if isinstance(router, RouterConfig) else check_count("router", router, MAX_TOP_K)
+    check_count("max_tokens", max_tokens, MAX_ROWS // top_k)
+
+    # A kernel serves a range of batch sizes, and no range falls between two powers of two.
+    for tokens in sorted({min(1 << power, max_tokens) for power in range(max_tokens.bit_length() + 1)}):
+        if isinstance(router, RouterConfig):
+            route(fw.zeros((tokens, weights.num_experts), logits_dtype, like), router, bias=bias, backend=backend)
+        ids = np.full((tokens, top_k), -1, np.int32)
+        ids[0, 0] = 0  # one live slot reaches every stage, and the skipped ones cost nothing
+        routing = fw.zeros(ids.shape, "float32", like), fw.from_numpy(ids, fw.device(like))
+        x = fw.zeros((tokens, weights.hidden_size), dtype, like)
+        experts(x, routing, weights, weight_at=weight_at, batch_invariant=batch_invariant, backend=backend)
+    fw.synchronize(fw.device(like))
