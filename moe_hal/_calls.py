@@ -6,6 +6,8 @@ are unchecked, so a kernel must stay in bounds whatever they are.
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
@@ -41,8 +43,8 @@ class PermuteCall(NamedTuple):
     def num_rows(self) -> int:
         """The most rows that any ids of this shape can need."""
         slots = int(self.ids.shape[0] * self.ids.shape[1])
-        padded = slots + min(slots, self.num_experts) * (self.alignment - 1)
-        return padded - padded % self.alignment
+        padded = slots + min(slots, int(self.num_experts)) * (int(self.alignment) - 1)
+        return padded - padded % int(self.alignment)
 
 
 class GroupedGemmCall(NamedTuple):
@@ -106,6 +108,8 @@ OP_OF_CALL: dict[type, str] = {
 }
 OPS = tuple(OP_OF_CALL.values())
 
+_weight_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ExpertWeights)))
+
 
 def lead_tensor(call: Call) -> Tensor:
     """The tensor that decides the call's framework and platform."""
@@ -113,12 +117,18 @@ def lead_tensor(call: Call) -> Tensor:
 
 
 def signature_of(call: Call) -> Hashable:
-    """Equal for two calls that pass the same checks and meet the same objections."""
+    """Equal for two calls that pass the same checks and meet the same objections.
+
+    It raises TypeError for some invalid calls, and the checks then say which argument is at fault.
+    """
     values: tuple[object, ...] = call
-    if type(call) is ExpertsCall and type(call.weights) is ExpertWeights:
+    if type(call) is ExpertsCall and isinstance(call.weights, ExpertWeights):
         # The holder's fields, not its identity: layers of one shape share a choice, and the cache
         # keeps no weights alive.
-        values = (*call[:4], *call[5:], *vars(call.weights).values())
+        values = (*call[:4], *call[5:], *_weight_fields(call.weights))
     describe, tensor_type = call.fw.signature, call.fw.tensor_type
-    # An option's type is included because 8.0 == 8, and only one of them is a valid count.
-    return type(call), *[describe(v) if isinstance(v, tensor_type) else (v, type(v)) for v in values]
+    try:
+        # Types are included because 8.0 == 8, and a masked array looks like a plain one. Only one of each is valid.
+        return type(call), *[describe(v) if isinstance(v, tensor_type) else v for v in values], *map(type, values)
+    except (RuntimeError, ValueError) as error:
+        raise TypeError(f"an argument has no strides or no address: {error}") from error

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
-from moe_hal._config import check_choice, check_count
+from moe_hal._config import RouterConfig, check_choice, check_count
 from moe_hal._frameworks import FLOATS, INDICES, Tensor
 from moe_hal._limits import MAX_ALIGNMENT, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, MAX_WIDTH
-from moe_hal._tensor_checks import QUANTIZATIONS, address_range, check_projection, check_size, check_tensor
+from moe_hal._storage_checks import address_range, check_storage, repeats_elements, share_elements
+from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_size, check_tensor
 from moe_hal._weights import ExpertWeights, check_weights
 
 ANY_FLOAT = (*FLOATS, "float64")
@@ -29,10 +30,8 @@ def _check_slots(name: str, tensor: Tensor, tokens: int | str, beside: tuple[str
     return count, top_k
 
 
-def _check_route(call: RouteCall) -> None:
-    config, beside = call.config, ("logits", call.logits)
-    tokens, experts = _check_rows("logits", call.logits, ("T", "E"))
-    check_size("logits", "experts", experts, 1, MAX_EXPERTS)
+def check_grouping(config: RouterConfig, experts: int) -> None:
+    """Check that `config` can choose among this many experts."""
     if experts % config.n_group:
         raise ValueError(f"n_group is {config.n_group}; expected a divisor of the {experts} experts")
     group_size = experts // config.n_group
@@ -41,6 +40,13 @@ def _check_route(call: RouteCall) -> None:
             f"top_k is {config.top_k}; expected at most {config.topk_group * group_size}, "
             f"the experts in {config.topk_group} kept group(s) of {group_size}"
         )
+
+
+def _check_route(call: RouteCall) -> None:
+    config, beside = call.config, ("logits", call.logits)
+    tokens, experts = _check_rows("logits", call.logits, ("T", "E"))
+    check_size("logits", "experts", experts, 1, MAX_EXPERTS)
+    check_grouping(config, experts)
     if call.bias is not None:
         shape = (1, experts) if len(getattr(call.bias, "shape", ())) == 2 else (experts,)
         check_tensor("bias", call.bias, shape, FLOATS, beside)
@@ -70,6 +76,8 @@ def _check_grouped_gemm(call: GroupedGemmCall) -> None:
     experts, _, inputs = check_projection(
         ("weights", "bias", "scale"), call.weights, call.bias, call.scale, call.layout
     )
+    if call.power_of_two_scales and call.fw.dtype(call.weights) != "float8_e4m3fn":
+        raise ValueError("power_of_two_scales is True, but the weights are not FP8; expected False")
     _check_operand("rows", call.rows, "weights", call.weights, call)
     check_tensor("rows", call.rows, ("R", inputs), FLOATS, None)
     check_tensor("offsets", call.offsets, (experts + 1,), INDICES, ("rows", call.rows))
@@ -105,6 +113,9 @@ def _check_experts(call: ExpertsCall) -> None:
     check_choice("batch_invariant", call.batch_invariant, (True, False))
     if call.out is not None:
         check_tensor("out", call.out, shape, (call.fw.dtype(call.x),), ("x", call.x))
+        if repeats_elements(call.fw, call.out):
+            strides = list(call.fw.strides(call.out))
+            raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")
 
 
 _CHECKS: dict[type, Callable[[Any], None]] = {
@@ -118,13 +129,18 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
 
 
 def _named_tensors(call: Call) -> dict[str, Tensor]:
-    tensors = {name: value for name, value in call._asdict().items() if isinstance(value, call.fw.tensor_type)}
-    return tensors | call.weights.tensors() if isinstance(call, ExpertsCall) else tensors
+    values = call._asdict()
+    if isinstance(call, ExpertsCall) and isinstance(call.weights, ExpertWeights):
+        values |= call.weights.tensors()
+    return {name: value for name, value in values.items() if isinstance(value, call.fw.tensor_type)}
 
 
 def check_call(call: Call) -> None:
+    tensors = _named_tensors(call)
+    for name, tensor in tensors.items():
+        check_storage(call.fw, name, tensor)
     _CHECKS[type(call)](call)
-    for name, tensor in _named_tensors(call).items():
+    for name, tensor in tensors.items():
         if call.fw.needs_grad(tensor):
             raise RuntimeError(
                 f"{name} needs a gradient, but moe_hal is for inference and computes none; "
@@ -133,10 +149,13 @@ def check_call(call: Call) -> None:
 
 
 def check_out_is_separate(call: ExpertsCall) -> None:
-    """Addresses are no part of a signature, so this one runs on every call that has an `out`."""
-    tensors = _named_tensors(call)
-    out = address_range(call.fw, tensors.pop("out"))
+    """Addresses and writability are no part of a signature, so this one runs on every call that has an `out`."""
+    fw, tensors = call.fw, _named_tensors(call)
+    out = tensors.pop("out")
+    if fw.name == "numpy" and not out.flags.writeable:
+        raise ValueError("out is read-only; expected a writable array")
+    mine = address_range(fw, out)
     for name, tensor in tensors.items():
-        other = address_range(call.fw, tensor)
-        if max(out.start, other.start) < min(out.stop, other.stop):
+        other = address_range(fw, tensor)
+        if max(mine.start, other.start) < min(mine.stop, other.stop) and share_elements(fw, out, tensor):
             raise ValueError(f"out overlaps {name}; expected separate memory")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ def check_count(name: str, value: Any, most: int) -> int:
 def check_finite(name: str, value: Any, least: float = -_FLOAT32_MAX) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number")
-    if math.isnan(value) or not least <= float(value) <= _FLOAT32_MAX:
+    if not least <= (int(value) if isinstance(value, int) else float(value)) <= _FLOAT32_MAX:
         raise ValueError(f"{name} is {value}; expected a finite fp32 number of at least {least:g}")
     return float(value)
 
@@ -81,6 +80,13 @@ class RouterConfig:
             raise ValueError(f"topk_group is {self.topk_group}; expected at most n_group, {self.n_group}")
         if self.topk_reduce_func is not None and not callable(self.topk_reduce_func):
             raise TypeError(f"topk_reduce_func is {self.topk_reduce_func!r}; expected a function or None")
+
+    @classmethod
+    def from_model_config(cls, config: object) -> RouterConfig:
+        """The router of a model, from its config: a dict, a transformers config, or config.json or its folder."""
+        from moe_hal._models.families import router_config_of
+
+        return router_config_of(config)
 
 
 @dataclass(frozen=True)

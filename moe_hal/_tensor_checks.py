@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moe_hal._frameworks import ITEM_SIZE, Framework, Tensor, framework_of
+from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._limits import MAX_EXPERTS, MAX_WIDTH
 
 FP8_BLOCK = 128
@@ -66,12 +66,3 @@ def check_projection(
         per_expert = (outputs,) if dtype == "int8" else blocks
         check_tensor(scale_name, scale, (experts, *per_expert), ("float32",), (name, weight))
     return experts, outputs, inputs
-
-
-def address_range(fw: Framework, tensor: Tensor) -> range:
-    """The bytes from a tensor's lowest element to its highest."""
-    if 0 in tensor.shape:
-        return range(0)
-    item, start = ITEM_SIZE[fw.dtype(tensor)], fw.pointer(tensor)
-    reaches = [(size - 1) * stride * item for size, stride in zip(tensor.shape, fw.strides(tensor), strict=True)]
-    return range(start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + item)

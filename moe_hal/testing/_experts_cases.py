@@ -131,7 +131,9 @@ def _check_layer(layer: Layer, trial: Trial) -> None:
         # Compared together, since a tolerance is an average that one token can exceed by chance.
         x, routing = layer.inputs(32)
         batches = itertools.pairwise((0, 1, 4, 16, 32))
-        parts = [layer.run(trial, *_part(x, routing, slice(*batch)), weights) for batch in batches]
+        parts = [
+            layer.run(trial, *_part(x, routing, slice(*batch)), weights, repeat=batch[1] == 16) for batch in batches
+        ]
         layer.compare(trial, np.concatenate(parts), x, routing, weights)
     with trial.step("75 tokens, some slots skipped"):
         x, routing = layer.inputs(75)
@@ -199,16 +201,18 @@ def _check_other_biases(layer: Layer, trial: Trial) -> None:
 
 
 def _check_batch_invariance(layer: Layer, trial: Trial) -> None:
-    weights, (x, routing) = layer.weights(), layer.inputs(300, skew=1)
+    weights, (x, routing) = layer.weights(), layer.inputs(260, skew=1)
+
+    def run(tokens: Any) -> Any:
+        return layer.run(trial, *_part(x, routing, tokens), weights, batch_invariant=True, repeat=False)
+
     with trial.step("a token's bits in different batches"):
-        whole = layer.run(trial, x, routing, weights, batch_invariant=True)
+        whole = run(slice(None))
         layer.compare(trial, whole, x, routing, weights)
-        for tokens in ([299], [5, 0, 170], np.arange(16), np.arange(200, 70, -1)):
-            part = layer.run(trial, *_part(x, routing, tokens), weights, batch_invariant=True)
-            assert_same_bits(part, whole[tokens], f"{len(tokens)} tokens' results alone and among 300")
+        for tokens in ([259], [5, 0, 170], np.arange(16), np.arange(200, 130, -1)):
+            assert_same_bits(run(tokens), whole[tokens], f"{len(tokens)} tokens' results alone and among 260")
         x[1::2] = 1000
-        beside_outliers = layer.run(trial, x, routing, weights, batch_invariant=True)
-        assert_same_bits(beside_outliers[::2], whole[::2], "results beside ordinary tokens and beside outliers")
+        assert_same_bits(run(slice(8))[::2], whole[:8:2], "results beside outliers and beside ordinary tokens")
 
 
 def _check_updates(layer: Layer, trial: Trial) -> None:

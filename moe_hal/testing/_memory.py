@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._frameworks import INDICES, Tensor
+from moe_hal._frameworks import INDICES, Tensor, framework_of
 from moe_hal.testing._accuracy import assert_same_bits, to_numpy
 from moe_hal.testing._target import Target
 
 Shape = tuple[int, ...]
 
-_GUARD_BYTES = 512  # keeps every allocator's alignment
+_GUARD_ELEMENTS = 512
 
 
 def poison(shape: Sequence[int], dtype: Any) -> Any:
@@ -74,7 +74,10 @@ class Placed:
     view: View
 
     def assert_unchanged(self, name: str) -> None:
-        assert_same_bits(self.buffer, self.original, f"{name} before and after the call")
+        # Paddle downloads the whole buffer behind a view, so a view is packed first.
+        assert_same_bits(
+            framework_of(self.buffer).contiguous(self.buffer), self.original, f"{name} before and after the call"
+        )
 
     def assert_surroundings_unchanged(self, name: str) -> None:
         now, shape = to_numpy(self.buffer).copy(), tuple(self.tensor.shape)
@@ -128,7 +131,7 @@ def guarded_allocations(target: Target) -> Iterator[None]:
         size = math.prod(shape)
         if not active or not size or dtype == "bool" or fw.device(like) != target.device:
             return plain_empty(shape, dtype, like)
-        filling = poison((size + _GUARD_BYTES,), dtype)
+        filling = poison((size + _GUARD_ELEMENTS,), dtype)
         buffer = _upload(target, filling)
         bands.append((buffer[size:], filling[size:]))
         return buffer[:size].reshape(tuple(shape))

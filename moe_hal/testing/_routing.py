@@ -101,7 +101,9 @@ def assert_routing(
         _check_ids(ids, choice, np.zeros_like(choice), choice[..., None], config)
     else:
         slack = _WEIGHT_TOLERANCE[config.scoring] * scores + _ROUNDING * np.abs(choice) + _SMALLEST_NORMAL
-        _check_ids(ids, choice, slack, np.stack([scores, choice], axis=2), config)
+        # Scores that saturate or underflow are equal by rounding alone. A choice that was clamped forgets its logit.
+        causes = np.where(np.abs(choice) < np.finfo(np.float32).max, reference._finite(reference._float64(logits)), 0)
+        _check_ids(ids, choice, slack, np.stack([causes, choice], axis=2), config)
     return _check_weights(weights, ids, scores, config)
 
 

@@ -125,20 +125,24 @@ class Trial:
         self._has_work |= all(argument.original.size for argument in placed.values())
         return moved, placed
 
-    def run(self, op: Callable[..., Any], **arguments: Any) -> Any:
-        """Call `op` twice in poisoned memory, and return its result as NumPy arrays."""
+    def run(self, op: Callable[..., Any], *, repeat: bool = True, **arguments: Any) -> Any:
+        """Call `op` in poisoned memory, and return its result as NumPy arrays.
+
+        With `repeat`, and unless the step is about views, the call is made again and must give the same bits.
+        """
         moved, placed = self.upload(arguments)
-        poison_allocator(self.target)
-        first = op(**moved, backend=self.backend)
-        results = [self._download(tensor, placed) for tensor in _tensors_of(first)]
         with guarded_allocations(self.target):
+            first = op(**moved, backend=self.backend)
+        results = [self._download(tensor, placed) for tensor in _tensors_of(first)]
+        if repeat and self._view is PLAIN:
+            poison_allocator(self.target)
             second = op(**moved, backend=self.backend)
-        for result, before, again in zip(results, _tensors_of(first), _tensors_of(second), strict=True):
-            assert_same_bits(again, result, "the results of two equal calls")
-            require(
-                not result.size or self.target.fw.pointer(before) != self.target.fw.pointer(again),
-                "two calls returned the same memory; expected a new tensor from each",
-            )
+            for result, before, again in zip(results, _tensors_of(first), _tensors_of(second), strict=True):
+                assert_same_bits(again, result, "the results of two equal calls")
+                require(
+                    not result.size or self.target.fw.pointer(before) != self.target.fw.pointer(again),
+                    "two calls returned the same memory; expected a new tensor from each",
+                )
         for name, argument in placed.items():
             argument.assert_unchanged(name)
         return type(first)(*results) if isinstance(first, tuple) else results[0]

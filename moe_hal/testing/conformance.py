@@ -1,7 +1,7 @@
 """One list of cases that every kernel of every backend must pass. `python -m moe_hal verify` runs it.
 
-A backend inherits the suite by being installed. Every call is made twice in memory full of NaN, and must give the
-same bits, leave its inputs alone and stay inside what it allocates. Run the suite from one thread at a time.
+A backend inherits the suite by being installed. Kernels get memory that is full of NaN, and must repeat their
+bits, leave their inputs alone and stay inside what they allocate. Run the suite from one thread at a time.
 """
 
 from __future__ import annotations

@@ -1,0 +1,83 @@
+"""Checks on the memory behind a tensor, which native kernels reach through a bare pointer and strides."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from moe_hal._frameworks import ITEM_SIZE, Framework, Tensor
+
+# Bounds NumPy's exact overlap test, which is exponential at worst. Views of one buffer need a few steps.
+_OVERLAP_EFFORT = 10_000
+
+
+def _unusual_kind(fw: Framework, tensor: Tensor) -> str | None:
+    if fw.name == "numpy":
+        if isinstance(tensor, np.ma.MaskedArray | np.matrix):
+            return f"a {type(tensor).__name__}"
+        if tensor.itemsize and any(stride % tensor.itemsize for stride in tensor.strides):
+            return f"a view with strides of {list(tensor.strides)} bytes, which split its elements"
+    elif fw.name == "torch":
+        if tensor.is_nested:
+            return "a nested tensor"
+        if str(tensor.layout) != "torch.strided":
+            return f"a {tensor.layout} tensor"
+    elif tensor.is_sparse() or tensor.is_dist():
+        return "a sparse tensor" if tensor.is_sparse() else "a distributed tensor"
+    return None
+
+
+def _holds_data(fw: Framework, tensor: Tensor) -> bool:
+    try:
+        return fw.device(tensor).kind != "meta" and (0 in tensor.shape or fw.pointer(tensor) != 0)
+    except (RuntimeError, ValueError):
+        return False
+
+
+def check_storage(fw: Framework, name: str, tensor: Tensor) -> None:
+    if kind := _unusual_kind(fw, tensor):
+        raise TypeError(f"{name} is {kind}; expected a plain dense tensor")
+    if not _holds_data(fw, tensor):
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__} that holds no data of its own "
+            "(it is meta, uninitialised, freed or a wrapper); expected a plain dense tensor"
+        )
+
+
+def repeats_elements(fw: Framework, matrix: Tensor) -> bool:
+    """Whether two indices of a matrix share an address, as in a broadcast view."""
+    (rows, columns), (down, across) = matrix.shape, map(abs, fw.strides(matrix))
+    if not (down and across):
+        return bool(rows and columns) and ((rows > 1 and not down) or (columns > 1 and not across))
+    common = math.gcd(down, across)
+    return bool(across // common < rows and down // common < columns)
+
+
+def address_range(fw: Framework, tensor: Tensor) -> range:
+    """The bytes from a tensor's lowest element to its highest."""
+    if 0 in tensor.shape:
+        return range(0)
+    item = ITEM_SIZE[fw.dtype(tensor)]
+    low = high = fw.pointer(tensor)
+    for size, stride in zip(tensor.shape, fw.strides(tensor), strict=True):
+        if stride < 0:
+            low += (size - 1) * stride * item
+        else:
+            high += (size - 1) * stride * item
+    return range(low, high + item)
+
+
+def _addresses(fw: Framework, tensor: Tensor) -> Any:
+    """An array at the tensor's addresses. They may be a device's, so it must never be read."""
+    item = ITEM_SIZE[fw.dtype(tensor)]
+    strides = tuple(stride * item for stride in fw.strides(tensor))
+    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"<u{item}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (fw.pointer(tensor), True)}))
+
+
+def share_elements(fw: Framework, first: Tensor, second: Tensor) -> bool:
+    """For tensors whose address ranges meet. They can still be disjoint, like two halves of each row."""
+    return bool(np.may_share_memory(_addresses(fw, first), _addresses(fw, second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
