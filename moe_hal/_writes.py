@@ -1,0 +1,42 @@
+"""Indexed writes, which composites do without and so the framework adapters lack. None waits for the device."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from moe_hal._frameworks import INDICES, Device, Framework, Tensor
+
+
+def spread(fw: Framework, values: Tensor, columns: Tensor, width: int) -> Tensor:
+    """fp32 zeros [T,width] that hold `values` [T,K] at the int64 `columns` [T,K], which are in range."""
+    dense = fw.zeros((values.shape[0], width), "float32", values)
+    if values.shape[0] == 0:
+        return dense
+    if fw.name == "paddle":
+        # The public wrapper reads the indices back to check them.
+        return sys.modules["paddle"]._C_ops.put_along_axis_(dense, columns, values, 1, "assign", True)
+    if fw.name == "torch":
+        return dense.scatter_(1, columns, values)
+    np.put_along_axis(dense, columns, values, 1)
+    return dense
+
+
+def put_rows(fw: Framework, target: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`target[index] = rows`, in place. The int64 `index` is in range, and repeats only for equal rows."""
+    if fw.name != "paddle":
+        target[index] = rows
+    elif fw.dtype(target) in INDICES:
+        target.scatter_(index, rows)
+    else:  # scatter is on more devices, but lacks the narrow integers
+        target.index_put_((index,), rows)
+
+
+def writable(fw: Framework, array: Any, device: Device) -> Tensor:
+    """A copy of `array` that can be updated in place later, even if it was made in PyTorch's inference mode."""
+    if fw.name != "torch":
+        return fw.from_numpy(array.copy(), device)
+    with sys.modules["torch"].inference_mode(False):
+        return fw.from_numpy(array.copy(), device)

@@ -1,0 +1,299 @@
+"""What every rank of a group runs. The expected result is always the float64 reference on all the experts."""
+
+import functools
+from unittest import mock
+
+import numpy as np
+
+import moe_hal as mh
+from moe_hal.parallel import ExpertParallel, TensorParallel, rebalance
+from moe_hal.rl import update_weights
+from moe_hal.testing import (
+    assert_close,
+    assert_same_bits,
+    random_routing,
+    random_weights,
+    reference,
+    to_numpy,
+    tolerance,
+)
+
+H, WIDTH, K = 256, 128, 2
+FORMATS = (None, "fp8_block", "int8")
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+@functools.cache
+def all_weights(experts, quantization=None, dtype="bfloat16", width=WIDTH, **options):
+    return random_weights(experts, H, width, dtype, quantization=quantization, **options)
+
+
+def tokens_of(job, count, experts, dtype="bfloat16", ids=None, seed=None, skew=0.0):
+    """`x` and its routing on the target, and both again on NumPy. By default each rank gets its own."""
+    seed = job.rank if seed is None else seed
+    x = np.random.default_rng(seed).standard_normal((count, H)).astype(dtype)
+    routing = random_routing(count, experts, K, seed=seed, skew=skew)
+    if ids is not None:
+        routing = routing._replace(ids=np.broadcast_to(np.array(ids, np.int64), (count, K)))
+    return job.target.tensor(x), [job.target.tensor(part) for part in routing], (x, routing)
+
+
+def local_weights(job, parallel, weights):
+    return parallel.shard(job.target.weights(weights))
+
+
+def check_result(job, y, host, weights, label="", weight_at="output"):
+    with job.checking(label):
+        assert (to_numpy(y).dtype, to_numpy(y).shape) == (host[0].dtype, host[0].shape)
+        assert job.target.fw.device(y) == job.target.device
+        limit = tolerance(host[0].dtype.name, weights.quantization, weight_at)
+        assert_close(y, reference.experts(*host, weights, weight_at=weight_at), limit)
+
+
+def check_both_exchanges(job, experts, counts, label, quantization=None, ids=None):
+    ep, weights = ExpertParallel(experts, job.group), all_weights(experts, quantization)
+    local = local_weights(job, ep, weights)
+    x, routing, host = tokens_of(job, counts[job.rank], experts, ids=ids)
+    for capacity in None, max(*counts, 1):
+        check_result(job, ep.experts(x, routing, local, capacity=capacity), host, weights, f"{label}, {capacity=}")
+
+
+@scenario
+def every_format_equals_one_process(job):
+    for quantization in FORMATS:
+        check_both_exchanges(job, 12, [33, 40, 24, 37], quantization, quantization)
+
+
+@scenario
+def experts_that_the_ranks_do_not_divide(job):
+    check_both_exchanges(job, 7, [9, 4, 6, 1], "7 experts")
+    check_both_exchanges(job, 2, [9, 4, 6, 1], "ranks with no expert")
+
+
+@scenario
+def idle_ranks_join_every_collective(job):
+    check_both_exchanges(job, 12, [0, 3, 0, 0], "one busy rank")
+    check_both_exchanges(job, 12, [0, 0, 0, 0], "no tokens at all")
+
+
+@scenario
+def every_token_on_one_expert(job):
+    check_both_exchanges(job, 12, [9, 4, 6, 1], "twice on the last", ids=[11, 11])
+    check_both_exchanges(job, 12, [0, 4, 6, 1], "on an idle rank", ids=[0, -1])
+
+
+@scenario
+def ids_out_of_range_are_skipped(job):
+    ep, weights = ExpertParallel(12, job.group), all_weights(12)
+    x, _, host = tokens_of(job, 4, 12)
+    routing = (
+        np.float32([[0.7, 0.3], [np.nan, 0.5], [0.5, 0.5], [1, 1]]),
+        np.int64([[0, -1], [-1, -1], [12, 11], [2**32, 5]]),
+    )
+    for capacity in None, 4:
+        y = ep.experts(
+            x, [job.target.tensor(part) for part in routing], local_weights(job, ep, weights), capacity=capacity
+        )
+        check_result(job, y, (host[0], routing), weights)
+        with job.checking():
+            assert not to_numpy(y)[1].any()
+
+
+@scenario
+def options_reach_the_experts(job):
+    weights = all_weights(
+        12, dtype="float32", biases=True, layout="in_out", interleaved=True, activation="clamped_silu"
+    )
+    ep = ExpertParallel(12, job.group)
+    x, routing, host = tokens_of(job, 5 + job.rank, 12, "float32")
+    for weight_at in "input", "output":
+        y = ep.experts(x, routing, local_weights(job, ep, weights), weight_at=weight_at)
+        check_result(job, y, host, weights, weight_at, weight_at)
+
+
+@scenario
+def a_token_goes_to_a_rank_once(job):
+    ep = ExpertParallel(12, job.group)
+    x, routing, _ = tokens_of(job, 20, 12)
+    sources = [tokens_of(job, 20, 12, seed=rank)[2] for rank in range(job.size)]
+    all_x, all_ids = np.concatenate([s[0] for s in sources]), np.concatenate([s[1].ids for s in sources])
+    per_rank = 12 // job.size
+    is_here = all_ids // per_rank == job.rank
+    own_ids = sources[job.rank][1].ids // per_rank
+    for capacity in None, 20:
+        received = ep.dispatch(x, routing, capacity=capacity)
+        has_work = (to_numpy(received.routing.ids) >= 0).any(1)
+        # What a rank makes of a row that has no expert there must not count.
+        ones = job.target.tensor(np.where(has_work[:, None], np.ones(H), np.nan), "bfloat16")
+        visits = ep.combine(ones, received)
+        with job.checking(f"{capacity=}"):
+            assert ep.local_experts == tuple(range(job.rank * per_rank, (job.rank + 1) * per_rank))
+            assert len(has_work) == (is_here.any(1).sum() if capacity is None else 20 * job.size)
+            assert_same_bits(to_numpy(received.x)[has_work], all_x[is_here.any(1)])
+            expected_ids = np.where(is_here, all_ids % per_rank, -1)[is_here.any(1)]
+            assert to_numpy(received.routing.ids)[has_work].tolist() == expected_ids.tolist()
+            assert to_numpy(visits)[:, 0].tolist() == [len(set(row)) for row in own_ids]
+
+
+@scenario
+def exceeding_the_capacity_is_an_error(job):
+    ep, weights = ExpertParallel(12, job.group), all_weights(12)
+    local = local_weights(job, ep, weights)
+    x, routing, host = tokens_of(job, 4, 12)
+    too_many = tokens_of(job, 5, 12)[:2]
+    with job.raises(ValueError, "5 tokens; expected at most the capacity, 4"):
+        ep.experts(*(too_many if job.rank == 1 else (x, routing)), local, capacity=4)
+    ep.experts(x, routing, local, capacity=4)
+    if job.rank == 1:  # now it is raised on that rank alone, which has sent nothing and can try again
+        with job.raises(ValueError, "5 tokens; expected at most the capacity, 4"):
+            ep.experts(*too_many, local, capacity=4)
+    with mock.patch.object(ep._group, "all_gather_object", side_effect=AssertionError("the ranks conferred")):
+        check_result(job, ep.experts(x, routing, local, capacity=4), host, weights)
+
+
+@scenario
+def ranks_that_disagree_all_get_an_error(job):
+    odd = job.rank == job.size - 1
+    with job.raises(ValueError, f"num_experts is 13 on rank {job.size - 1} and 12 on rank 0"):
+        ExpertParallel(12 + odd, job.group)
+    with job.raises(ValueError, "slot 0 is expert 11 on rank"):
+        ExpertParallel(12, job.group, range(12)[:: -1 if odd else 1])
+    with job.raises(ValueError, "num_experts is 0"):
+        ExpertParallel(0 if odd else 12, job.group)
+
+    ep, weights = ExpertParallel(12, job.group), all_weights(12)
+    local, wider = local_weights(job, ep, weights), local_weights(job, ep, all_weights(12, width=2 * WIDTH))
+    x, routing, host = tokens_of(job, 4, 12)
+    for capacity in None, 4:
+        with job.raises(ValueError, "the hidden size is 128 on rank"):
+            ep.dispatch(x[:, :128] if odd else x, routing, capacity=capacity)
+        with job.raises(ValueError, "top_k is 1 on rank"):
+            ep.dispatch(x, [part[:, :1] for part in routing] if odd else routing, capacity=capacity)
+        with job.raises(ValueError, "dtype is float16 on rank"):
+            ep.dispatch(
+                job.target.tensor(host[0].astype("float32"), "float16") if odd else x, routing, capacity=capacity
+            )
+        with job.raises(ValueError, "the intermediate size is 256 on rank"):
+            ep.experts(x, routing, wider if odd else local, capacity=capacity)
+        with job.raises(ValueError, "local_weights has 12 experts"):
+            ep.experts(x, routing, job.target.weights(weights) if odd else local, capacity=capacity)
+    with job.raises(ValueError, "capacity is 8 on rank . and None on rank 0"):
+        ep.experts(x, routing, local, capacity=8 if odd else None)
+    with job.raises(ValueError, "slot 0 is expert 11 on rank"):
+        ep.apply_placement(range(12)[:: -1 if odd else 1], local)
+    check_result(job, ep.experts(x, routing, local), host, weights, "after the errors")
+
+
+@scenario
+def rebalancing_moves_weights_and_scales_in_place(job):
+    slots, fw = 7 + job.size + 1, job.target.fw  # the ranks do not always divide these either
+    for quantization in FORMATS:
+        weights = all_weights(7, quantization, biases=True)
+        ep = ExpertParallel(7, job.group, rebalance([1] * 7, slots, job.size), count_loads=True)
+        local = local_weights(job, ep, weights)
+        addresses = [fw.pointer(tensor) for tensor in local.tensors().values()]
+        for step, skew in enumerate((2.0, -2.0, 1.0)):
+            x, routing, host = tokens_of(job, 32, 7, skew=skew)
+            check_result(job, ep.experts(x, routing, local), host, weights, f"{quantization}, before step {step}")
+            loads, before = ep.loads(reset=True), ep.placement
+            ep.apply_placement(rebalance(loads, slots, job.size), local)
+            check_result(job, ep.experts(x, routing, local, capacity=32), host, weights, f"{quantization}, step {step}")
+            ep.loads(reset=True)
+            with job.checking(f"{quantization}, step {step}"):
+                ids = [tokens_of(job, 32, 7, seed=rank, skew=skew)[2][1].ids for rank in range(job.size)]
+                assert loads.tolist() == np.bincount(np.ravel(ids), minlength=7).tolist()
+                assert ep.placement != before
+                assert [fw.pointer(tensor) for tensor in local.tensors().values()] == addresses
+                for name, tensor in local.tensors().items():
+                    assert_same_bits(tensor, getattr(weights, name)[list(ep.local_experts)])
+
+
+@scenario
+def replicas_share_their_expert_s_tokens_evenly(job):
+    ep = ExpertParallel(job.size + 1, job.group, [e for rank in range(job.size) for e in (0, rank + 1)])
+    for count in 1, 6 * job.size:
+        # Only every other token wants expert 0, which defeats a choice by the token's number.
+        ids = [[0, -1] if token % 2 == 0 else [-1, -1] for token in range(2 * count)]
+        x, routing, _ = tokens_of(job, 2 * count, job.size + 1, ids=ids)
+        first, again = ep.dispatch(x, routing), ep.dispatch(x, routing)
+        with job.checking(f"{count} a rank"):
+            assert first.x.shape[0] == count
+            assert_same_bits(first.x, again.x)
+
+
+@scenario
+def batch_invariance_holds_across_ranks(job):
+    weights = all_weights(12)
+    ep = ExpertParallel(12, job.group, rebalance(range(12), 12 + 2 * job.size, job.size))
+    for parallel, seed in (ep, None), (TensorParallel(job.group), 0):
+        local = local_weights(job, parallel, all_weights(12, width=job.size * WIDTH) if seed == 0 else weights)
+        x, routing, _ = tokens_of(job, 9, 12, seed=seed)
+        whole = parallel.experts(x, routing, local, batch_invariant=True)
+        part = parallel.experts(x[3:8], [tensor[3:8] for tensor in routing], local, batch_invariant=True)
+        with job.checking(repr(parallel)):
+            assert_same_bits(part, to_numpy(whole)[3:8])
+
+
+@scenario
+def updates_in_place_reach_every_rank(job):
+    x, routing, host = tokens_of(job, 32, 12)
+    for quantization in FORMATS:
+        ep, new = ExpertParallel(12, job.group), all_weights(12, seed=1)
+        local = local_weights(job, ep, all_weights(12, quantization))
+        ep.experts(x, routing, local, capacity=32)
+        update_weights(local, local_weights(job, ep, new))
+        expected = new.quantize(quantization) if quantization else new
+        check_result(job, ep.experts(x, routing, local, capacity=32), host, expected, quantization)
+
+
+@scenario
+def tensor_parallel_equals_one_process(job):
+    tp = TensorParallel(job.group)
+    x, routing, host = tokens_of(job, 32, 4, seed=0)
+    with job.raises(ValueError, "the number of tokens is 31 on rank 1"):
+        count = 31 if job.rank == 1 else 32
+        tp.experts(x[:count], [part[:count] for part in routing], local_weights(job, tp, all_weights(4)))
+    for quantization in FORMATS:
+        weights = all_weights(4, quantization, width=192 * job.size + 64 * (job.size % 2), biases=True)
+        local = local_weights(job, tp, weights)
+        check_result(job, tp.experts(x, routing, local), host, weights, quantization)
+    with job.checking():
+        assert tuple(tp.experts(*tokens_of(job, 0, 4)[:2], local).shape) == (0, H)
+
+
+@scenario
+def paddle_s_all_to_all_is_never_given_an_empty_tensor(job):
+    """The path of every Paddle backend but gloo, on a stand-in for the collective that gloo lacks."""
+    if job.target.framework != "paddle":
+        return
+    ep, weights = ExpertParallel(12, job.group), all_weights(12)
+    group, calls = ep._group, []
+
+    def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
+        calls.append((in_tensor.shape[0], sum(in_split_sizes), out_tensor.shape[0], sum(out_split_sizes)))
+        job.target.fw.copy_into(out_tensor, in_turns(in_tensor, in_split_sizes, out_split_sizes))
+
+    in_turns, group._exchange_in_turns = group._exchange_in_turns, group._exchange_at_once
+    with mock.patch("paddle.distributed.alltoall_single", alltoall_single):
+        for counts, ids in ([0, 3, 0, 0], None), ([5, 0, 2, 1], [12 // job.size, -1]), ([0] * 4, None), ([4] * 4, None):
+            x, routing, host = tokens_of(job, counts[job.rank], 12, ids=ids)
+            check_result(job, ep.experts(x, routing, local_weights(job, ep, weights)), host, weights, counts)
+    with job.checking():
+        assert len(calls) == 12
+        assert all(0 < sent == send and 0 < received == receive for sent, send, received, receive in calls)
+
+
+@scenario
+def the_gpu_runs_cuda_kernels(job):
+    if job.target.platform == "cuda":
+        ep = ExpertParallel(12, job.group)
+        received = ep.dispatch(*tokens_of(job, 8, 12)[:2], capacity=8)
+        with job.checking():
+            for quantization in FORMATS:
+                local = local_weights(job, ep, all_weights(12, quantization))
+                assert mh.explain(mh.experts, received.x, received.routing, local).backend == "cuda"
