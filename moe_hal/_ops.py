@@ -9,15 +9,23 @@ from typing import Any
 
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
 from moe_hal._checks import check_out_is_separate
-from moe_hal._config import SILU, Activation, Permuted, RouterConfig, Routing, as_activation
+from moe_hal._config import SILU, Activation, Permuted, RouterConfig, Routing, as_activation, check_count
 from moe_hal._dispatch import Explanation, choose, forced_backend, runner_for
-from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._frameworks import Tensor
+from moe_hal._limits import MAX_ALIGNMENT, MAX_EXPERTS
 from moe_hal._scoring import finish_weights
+from moe_hal._tracing import Tracer, adapter_for, outside_paddle_graph
 from moe_hal._weights import ExpertWeights
 
 
 def _run(call: Call, backend: str | None) -> Any:
+    if isinstance(call.fw, Tracer):
+        return call.fw.run(call, backend)
     return runner_for(call, forced_backend(backend))(call)
+
+
+def _make_and_run(lead: Tensor, backend: str | None, make_call: Callable[..., Call], *rest: Any) -> Any:
+    return _run(make_call(lead, *rest), backend)
 
 
 def _route_call(
@@ -27,10 +35,11 @@ def _route_call(
         raise TypeError(f"config is a {type(config).__name__}; expected a RouterConfig")
     if config.topk_reduce_func is not None:
         config = dataclasses.replace(config, renormalize=False, scale=1.0, topk_reduce_func=None)
-    return RouteCall(framework_of(logits, "logits"), logits, config, bias, replay_ids, choice)
+    return RouteCall(adapter_for(logits, "logits"), logits, config, bias, replay_ids, choice)
 
 
-def _run_route(call: RouteCall, config: RouterConfig, backend: str | None) -> Routing:
+def _run_route(logits: Tensor, backend: str | None, config: RouterConfig, *rest: Tensor | None) -> Routing:
+    call = _route_call(logits, config, *rest)
     routing: Routing = _run(call, backend)
     if config.topk_reduce_func is None:
         return routing
@@ -55,16 +64,18 @@ def route(
         bias: [E] or [1,E]. It affects the choice alone.
         replay_ids: [T,K] ids to use instead of choosing. One that is out of range is kept, with weight 0.
     """
-    return _run_route(_route_call(logits, config, bias, replay_ids), config, backend)
+    return outside_paddle_graph(_run_route, logits, backend, config, bias, replay_ids)
 
 
 def select(scores: Tensor, choice: Tensor, config: RouterConfig, *, backend: str | None = None) -> Routing:
     """`route` for a caller that has already computed `scores` and `choice = scores + bias`."""
-    return _run_route(_route_call(scores, config, None, None, choice), config, backend)
+    return outside_paddle_graph(_run_route, scores, backend, config, None, None, choice)
 
 
 def _permute_call(x: Tensor, ids: Tensor, num_experts: int, alignment: int) -> PermuteCall:
-    return PermuteCall(framework_of(x, "x"), x, ids, num_experts, alignment)
+    # Plain integers, because Paddle cannot size a tensor with a NumPy one.
+    counts = check_count("num_experts", num_experts, MAX_EXPERTS), check_count("alignment", alignment, MAX_ALIGNMENT)
+    return PermuteCall(adapter_for(x, "x"), x, ids, *counts)
 
 
 def permute(x: Tensor, ids: Tensor, num_experts: int, alignment: int = 1, *, backend: str | None = None) -> Permuted:
@@ -73,7 +84,7 @@ def permute(x: Tensor, ids: Tensor, num_experts: int, alignment: int = 1, *, bac
     Each expert's rows start at a multiple of `alignment`, and padding rows are zero. A slot whose id is out
     of range is skipped, and its `row_of` is -1. The number of rows depends on shapes alone.
     """
-    permuted: Permuted = _run(_permute_call(x, ids, num_experts, alignment), backend)
+    permuted: Permuted = outside_paddle_graph(_make_and_run, x, backend, _permute_call, ids, num_experts, alignment)
     return permuted
 
 
@@ -86,7 +97,7 @@ def _grouped_gemm_call(
     scale: Tensor | None,
     power_of_two_scales: bool,
 ) -> GroupedGemmCall:
-    return GroupedGemmCall(framework_of(rows, "rows"), rows, weights, offsets, layout, bias, scale, power_of_two_scales)
+    return GroupedGemmCall(adapter_for(rows, "rows"), rows, weights, offsets, layout, bias, scale, power_of_two_scales)
 
 
 def grouped_gemm(
@@ -110,11 +121,13 @@ def grouped_gemm(
         bias: [E,out].
         scale, power_of_two_scales: For quantised weights, as in `ExpertWeights`.
     """
-    return _run(_grouped_gemm_call(rows, weights, offsets, layout, bias, scale, power_of_two_scales), backend)
+    return outside_paddle_graph(
+        _make_and_run, rows, backend, _grouped_gemm_call, weights, offsets, layout, bias, scale, power_of_two_scales
+    )
 
 
 def _swiglu_call(x: Tensor, row_scale: Tensor | None, activation: Activation | str, interleaved: bool) -> SwigluCall:
-    return SwigluCall(framework_of(x, "x"), x, row_scale, as_activation(activation), interleaved)
+    return SwigluCall(adapter_for(x, "x"), x, row_scale, as_activation(activation), interleaved)
 
 
 def swiglu(
@@ -129,11 +142,11 @@ def swiglu(
 
     The gate is the first half of `x`, or every other column if `interleaved`. `row_scale` is [R] or [R,1].
     """
-    return _run(_swiglu_call(x, row_scale, activation, interleaved), backend)
+    return outside_paddle_graph(_make_and_run, x, backend, _swiglu_call, row_scale, activation, interleaved)
 
 
 def _unpermute_call(rows: Tensor, row_of: Tensor, weights: Tensor | None) -> UnpermuteCall:
-    return UnpermuteCall(framework_of(rows, "rows"), rows, row_of, weights)
+    return UnpermuteCall(adapter_for(rows, "rows"), rows, row_of, weights)
 
 
 def unpermute(rows: Tensor, row_of: Tensor, weights: Tensor | None = None, *, backend: str | None = None) -> Tensor:
@@ -141,7 +154,7 @@ def unpermute(rows: Tensor, row_of: Tensor, weights: Tensor | None = None, *, ba
 
     Without weights it is a plain sum. A slot whose row is out of range is skipped, whatever its weight.
     """
-    return _run(_unpermute_call(rows, row_of, weights), backend)
+    return outside_paddle_graph(_make_and_run, rows, backend, _unpermute_call, row_of, weights)
 
 
 def _experts_call(
@@ -154,7 +167,7 @@ def _experts_call(
 ) -> ExpertsCall:
     if not isinstance(routing, tuple | list) or len(routing) != 2:
         raise TypeError(f"routing is a {type(routing).__name__}; expected a (weights, ids) pair")
-    return ExpertsCall(framework_of(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
+    return ExpertsCall(adapter_for(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
 
 
 def experts(
@@ -179,15 +192,19 @@ def experts(
         batch_invariant: Makes a token's bits independent of the rest of the batch.
         out: Receives the result. It must not overlap an input.
     """
-    call = _experts_call(x, routing, weights, weight_at, batch_invariant, out)
+    return outside_paddle_graph(_run_experts, x, backend, routing, weights, weight_at, batch_invariant, out)
+
+
+def _run_experts(x: Tensor, backend: str | None, *rest: Any) -> Tensor:
+    call = _experts_call(x, *rest)
+    if call.out is None or isinstance(call.fw, Tracer):
+        return _run(call, backend)
     run = runner_for(call, forced_backend(backend))
-    if out is None:
-        return run(call)
     check_out_is_separate(call)
     result = run(call)
-    if result is not out:
-        call.fw.copy_into(out, result)
-    return out
+    if result is not call.out:
+        call.fw.copy_into(call.out, result)
+    return call.out
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
