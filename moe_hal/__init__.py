@@ -3,8 +3,10 @@
 from moe_hal._config import Activation, Permuted, RouterConfig, Routing
 from moe_hal._dispatch import Explanation
 from moe_hal._errors import FallbackWarning, UnsupportedError
+from moe_hal._layer import MoELayer
 from moe_hal._ops import experts, explain, grouped_gemm, permute, route, swiglu, unpermute
 from moe_hal._platform import Platform, current_platform, platform_of
+from moe_hal._warmup import warmup
 from moe_hal._weights import ExpertWeights
 
 __version__ = "0.1.0"
@@ -14,6 +16,7 @@ __all__ = [
     "ExpertWeights",
     "Explanation",
     "FallbackWarning",
+    "MoELayer",
     "Permuted",
     "Platform",
     "RouterConfig",
@@ -28,4 +31,5 @@ __all__ = [
     "route",
     "swiglu",
     "unpermute",
+    "warmup",
 ]

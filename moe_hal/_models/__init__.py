@@ -1,0 +1,1 @@
+"""Reads a model's config and one MoE layer of its checkpoint, with no framework."""
