@@ -134,6 +134,8 @@ class Trial:
         with guarded_allocations(self.target):
             first = op(**moved, backend=self.backend)
         results = [self._download(tensor, placed) for tensor in _tensors_of(first)]
+        for name, argument in placed.items():
+            argument.assert_unchanged(name)
         if repeat and self._view is PLAIN:
             poison_allocator(self.target)
             second = op(**moved, backend=self.backend)
@@ -143,8 +145,6 @@ class Trial:
                     not result.size or self.target.fw.pointer(before) != self.target.fw.pointer(again),
                     "two calls returned the same memory; expected a new tensor from each",
                 )
-        for name, argument in placed.items():
-            argument.assert_unchanged(name)
         return type(first)(*results) if isinstance(first, tuple) else results[0]
 
     def _download(self, tensor: Tensor, placed: Mapping[str, Placed]) -> Any:
