@@ -18,7 +18,7 @@ def _next_power_of_two(fw: Framework, values: Tensor) -> Tensor:
     # a power of two already, the sum is a tie and does not move.
     small = values * 2.0**-24
     step = ((values + small) - values) * 2.0**24
-    return fw.where(step != 0, step, values)
+    return fw.where(step > 0, step, values)
 
 
 def _round_to_step(values: Tensor, step: Tensor | float) -> Tensor:

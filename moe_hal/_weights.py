@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 
 from moe_hal import _quantization
-from moe_hal._config import SILU, Activation, as_activation, check_choice
+from moe_hal._config import Activation, as_activation, check_choice
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_tensor
+from moe_hal._tracing import is_traced
 
 TENSOR_FIELDS = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_scale", "down_scale")
 
@@ -35,14 +36,15 @@ class ExpertWeights:
     interleaved: bool = False
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    activation: Activation | str = SILU
+    activation: Activation | str = "silu"
     gate_up_scale: Tensor | None = None
     down_scale: Tensor | None = None
     power_of_two_scales: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "activation", as_activation(self.activation))
-        check_weights(self)
+        if not is_traced(self.gate_up):  # dispatch checks them when the traced graph runs
+            check_weights(self)
 
     @property
     def num_experts(self) -> int:

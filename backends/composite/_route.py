@@ -30,7 +30,7 @@ def _countdown(fw: Framework, values: Tensor) -> Tensor:
 
 def _remove_best(fw: Framework, values: Tensor, countdown: Tensor) -> tuple[Tensor, Tensor]:
     """`values` with each row's first maximum at -inf, and that column's mark."""
-    mark = fw.max(fw.cast(values == fw.max(values), "float32") * countdown)
+    mark = fw.max(fw.cast(values >= fw.max(values), "float32") * countdown)
     return fw.where(countdown != mark, values, -math.inf), mark
 
 
@@ -52,7 +52,7 @@ def _mask_dropped_groups(fw: Framework, choice: Tensor, config: RouterConfig, be
     # The kept groups are those that rank no lower than the last of them.
     last = best(fw, score, config.topk_group)[:, -1:]
     bar = _take_columns(fw, score, last)
-    kept = (score > bar) | ((score == bar) & (fw.arange(groups, score).reshape([1, -1]) <= last))
+    kept = (score > bar) | ((score >= bar) & (fw.arange(groups, score).reshape([1, -1]) <= last))
     return fw.where(kept.reshape([tokens, groups, 1]), members, -math.inf).reshape([tokens, -1])
 
 

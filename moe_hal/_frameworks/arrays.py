@@ -14,8 +14,9 @@ class ArrayOps(ABC):
     """What frameworks spell differently. None of it waits for the device or modifies an input.
 
     They agree on the rest: `shape`, `reshape([...])`, slices with positive steps, `abs`, arithmetic,
-    comparisons, and `& | ~` on masks. Paddle sets three rules. Compute in fp32, since its CPU has almost no
-    half arithmetic. Give both operands one dtype. Use `//` only on values that are not negative.
+    comparisons, and `& | ~` on masks. Paddle sets four rules. Compute in fp32, since its CPU has almost no
+    half arithmetic. Give both operands one dtype. Use `//` only on values that are not negative. Compare
+    floats by order, since its `==` and `!=` take any two within 1e-8 as equal.
     """
 
     @abstractmethod
@@ -77,6 +78,10 @@ class ArrayOps(ABC):
         It accumulates in at least fp32, whatever the framework's TF32 setting. Call it under
         `plain_arithmetic`. On a CPU it upcasts half operands whole.
         """
+
+    def matmul_keeps_float32(self, a: Tensor) -> bool:
+        """Whether `matmul` returns its sums without rounding them to `a`'s dtype on the way."""
+        return True
 
     # Ordering
 

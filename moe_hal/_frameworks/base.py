@@ -56,7 +56,7 @@ class Framework(ArrayOps):
     @abstractmethod
     def signature(self, tensor: Tensor) -> Hashable:
         """All that checks and dispatch may depend on: shape, strides, dtype, device, whether the
-        address is a multiple of 16, and `needs_grad`. It runs on every call, so it must be quick."""
+        address is a multiple of 16 or null, and `needs_grad`. It runs on every call, so it must be quick."""
 
     @abstractmethod
     def dtype(self, tensor: Tensor) -> str: ...

@@ -85,7 +85,8 @@ class PaddleFramework(Framework):
         return dtype in _DTYPES
 
     def signature(self, tensor: Tensor) -> Hashable:
-        layout = tuple(tensor.shape), self.strides(tensor), self.pointer(tensor) & 15
+        pointer = self.pointer(tensor)
+        layout = tuple(tensor.shape), self.strides(tensor), pointer & 15 if pointer else None
         return layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -246,6 +247,9 @@ class PaddleFramework(Framework):
                 return multiply(self.dtype(a))
         # The setting is process-wide, so switching it off here would race with other threads.
         return multiply("float64" if a.place.is_gpu_place() and _allows_tf32() else "float32")
+
+    def matmul_keeps_float32(self, a: Tensor) -> bool:
+        return a.dtype not in _HALVES or self.device(a) == CPU
 
     def cumsum(self, tensor: Tensor) -> Tensor:
         return self.cast(paddle.cumsum(tensor, -1), "int32")

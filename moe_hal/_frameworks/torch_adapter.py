@@ -57,7 +57,8 @@ class TorchFramework(Framework):
 
     def signature(self, tensor: Tensor) -> Hashable:
         grad = tensor.requires_grad and torch.is_grad_enabled()
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15, grad
+        pointer = tensor.data_ptr()
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer & 15 if pointer else None, grad
 
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
@@ -154,10 +155,15 @@ class TorchFramework(Framework):
             # The setting is process-wide, so switching it off here would race with other threads.
             wide = torch.float64 if _shortens_float32(a) else torch.float32
             return multiply(a.to(wide), b.to(wide)).float()
-        if _RELEASE >= (2, 8) and _nvidia_generation(self.device(a)) >= 8:
+        if self.matmul_keeps_float32(a):
             # With a half result, cuBLAS may also add its partial sums in half.
             return multiply(a, b, out_dtype=torch.float32)
         return multiply(a, b).float()
+
+    def matmul_keeps_float32(self, a: Tensor) -> bool:
+        if a.dtype == torch.float32 or a.is_cpu:
+            return True
+        return _RELEASE >= (2, 8) and _nvidia_generation(self.device(a)) >= 8
 
     def cumsum(self, tensor: Tensor) -> Tensor:
         return tensor.cumsum(-1, dtype=torch.int32)
