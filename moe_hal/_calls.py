@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from moe_hal._config import Activation, RouterConfig, as_activation
@@ -116,7 +115,7 @@ def lead_tensor(call: Call) -> Tensor:
     return call[1]
 
 
-def signature_of(call: Call) -> Hashable:
+def signature_of(call: Call) -> tuple[object, ...]:
     """Equal for two calls that pass the same checks and meet the same objections.
 
     It raises TypeError for some invalid calls, and the checks then say which argument is at fault.

@@ -68,8 +68,8 @@ class Gemm(NamedTuple):
     power_of_two_scales: bool = False
 
     def __str__(self) -> str:
-        extras = (self.quantization, self.bias_dtype and f"{self.bias_dtype} bias", self.power_of_two_scales and "2^n")
-        return " ".join(filter(None, (f"{self.inputs}->{self.outputs}", self.dtype, self.layout, *extras)))
+        extras = (self.quantization, self.bias_dtype and f"{self.bias_dtype} bias", "2^n" * self.power_of_two_scales)
+        return " ".join(word for word in (f"{self.inputs}->{self.outputs}", self.dtype, self.layout, *extras) if word)
 
     def arguments(self, rows: int, offsets: Any) -> dict[str, Any]:
         rng, experts = np.random.default_rng(rows), len(offsets) - 1
@@ -228,14 +228,14 @@ def _check_unpermute_options(trial: Trial) -> None:
             _unpermute(trial, rows, row_of, weights.astype(dtype))
     with trial.step("sums that cancel unless they are in fp32"):
         cancelling = np.repeat(np.array([[512], [1], [-512]], "bfloat16"), 128, axis=1)
-        _unpermute(trial, cancelling, np.int32([[0, 1, 2, 1]]), None)
-        _unpermute(trial, cancelling, np.int32([[0, 2]]), np.float32([[1 + 2**-10, 1]]))
+        _unpermute(trial, cancelling, np.array([[0, 1, 2, 1]], np.int32), None)
+        _unpermute(trial, cancelling, np.array([[0, 2]], np.int32), np.array([[1 + 2**-10, 1]], np.float32))
     trial.on_views(lambda: _unpermute(trial, rows, row_of, weights), ("rows",), ("row_of", "weights"))
 
 
 def _check_unpermute_far_apart(trial: Trial) -> None:
     with trial.step("rows", far="rows"):
-        _unpermute(trial, _normal((8, 128), "bfloat16"), np.int32([[7, 0], [3, 7]]), None)
+        _unpermute(trial, _normal((8, 128), "bfloat16"), np.array([[7, 0], [3, 7]], np.int32), None)
 
 
 def primitive_cases() -> Iterator[Case]:
