@@ -43,8 +43,12 @@ INLINE Lookahead look_ahead(const char *start, int64_t pitch, int64_t width, Dty
     return (Lookahead){(uintptr_t)start, pitch, width, 0, period, 1};
 }
 
-INLINE void prefetch(Lookahead *ahead) {
-    UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch((void *)(ahead->start + i * ahead->pitch + ahead->column), 0, 2);
+INLINE void prefetch(Lookahead *ahead, bool into_l1) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        const void *line = (const void *)(ahead->start + i * ahead->pitch + ahead->column);
+        if (into_l1) __builtin_prefetch(line, 0, 3);
+        else __builtin_prefetch(line, 0, 2);
+    }
     ahead->column += CACHE_LINE;
     if (ahead->column >= ahead->width) {
         ahead->column = 0;
@@ -75,7 +79,7 @@ INLINE void multiply_tile(Tile *tile, bool dots, Dtype dtype, int rows) {
     int64_t wait = tile->ahead.wait;
     for (int64_t k = 0; k < depth; k += dots ? LANES : 1, w += along) {
         if (!--wait) {
-            prefetch(&tile->ahead);
+            prefetch(&tile->ahead, dots && rows <= 4);  // a thin tile's next weights are near, and L1 has room
             wait = tile->ahead.period;
         }
         Floats weights[TILE_WIDTH];

@@ -24,7 +24,11 @@ enum { LANES = 4, REGISTERS = 16 };
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
@@ -74,10 +78,12 @@ INLINE Halves load_halves(const void *from) {
 
 INLINE Floats load_bfloat16(const void *from) {
     // On x86, one shuffle does the work of a widening and a shift, which leaves more room for multiplies.
-#if defined(USE_AVX512)
-    const Ints into_high_halves = (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+#if defined(USE_AVX512) && defined(__AVX512VBMI__)
+    const Bits into_high_halves = (Bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x02020000 + 0x01000000;
     __m512i halves = _mm512_castsi256_si512((__m256i)load_halves(from));
-    return (Floats)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)into_high_halves, halves);
+    return (Floats)_mm512_maskz_permutexvar_epi8(0xCCCCCCCCCCCCCCCC, (__m512i)into_high_halves, halves);
+#elif defined(USE_AVX512)
+    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)load_halves(from)) << 16);
 #elif defined(USE_AVX2)
     const Bits into_high_halves = (Bits){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
     __m256i halves = _mm256_broadcastsi128_si256((__m128i)load_halves(from));

@@ -1,0 +1,94 @@
+"""Time the ops on the present device, beside the composites and the peers that are installed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from moe_hal._calls import OPS
+from moe_hal._frameworks import FLOATS, FRAMEWORKS, framework_named, installed_frameworks
+from moe_hal._model_shapes import SHAPES, Shape
+
+if TYPE_CHECKING:
+    from moe_hal.testing import Target
+
+_DEFAULT_SHAPES = ("granite", "qwen3-30b")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[str, Shape]:
+    if text in SHAPES:
+        return text, SHAPES[text]
+    if text.count(",") != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither E,K,H,I nor one of {', '.join(SHAPES)}")
+    shape = Shape(*map(_count, text.split(",")))
+    if shape.top_k > shape.experts:
+        raise argparse.ArgumentTypeError(f"{text!r} chooses {shape.top_k} of only {shape.experts} experts")
+    return text, shape
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    shapes = f"{', '.join(SHAPES)}, or E,K,H,I (default: {' '.join(_DEFAULT_SHAPES)})"
+    add("--shape", nargs="+", action="extend", type=_shape, help=shapes)
+    add("--tokens", nargs="+", action="extend", type=_count, help="default: 1 16 256, and 4096 on an accelerator")
+    add("--op", nargs="+", action="extend", choices=OPS, help="default: all")
+    add("--dtype", choices=FLOATS, default="bfloat16")
+    add("--layout", choices=("out_in", "in_out"), default="out_in", help="of moe_hal's weights; peers keep their own")
+    add("--quantization", choices=("int8", "fp8_block"), help="of moe_hal's weights; peers stay unquantised")
+    add("--platform", help="fail if this platform is absent (default: the best present)")
+    add("--framework", choices=FRAMEWORKS, help="default: PyTorch, which has the peers, then Paddle, then NumPy")
+    add("--rounds", type=_count, default=5, help="each figure is the median of this many (default: 5)")
+    add("--json", action="store_true", help="print the report as JSON, with times in seconds")
+
+
+def _chosen_target(platform: str | None, framework: str | None) -> Target | None:
+    from moe_hal._frameworks import CPU
+    from moe_hal._platform import platform_of_device
+    from moe_hal.testing import Target
+
+    names = [n for n in ("torch", "paddle", "numpy") if n in installed_frameworks() and framework in (None, n)]
+    # One framework at a time, so that none is imported without need.
+    for name in names if platform != "cpu" else ():
+        fw = framework_named(name)
+        if name == "torch":
+            sys.modules[name].get_num_threads()  # settles the count, before importing Paddle can lower it to 1
+        for device in fw.accelerators():
+            if platform in (None, platform_of_device(fw, device).name):
+                return Target(name, device)
+    return Target(names[0], CPU) if names and platform in (None, "cpu") else None
+
+
+def run(args: argparse.Namespace) -> int:
+    from moe_hal._cli.bench import _cases, _machine, _report
+
+    target = _chosen_target(args.platform, args.framework)
+    if target is None:
+        framework = args.framework or "any installed framework"
+        print(f"found no {args.platform or 'usable'} device under {framework}", file=sys.stderr)
+        return 1
+    tokens = args.tokens or ([1, 16, 256] if target.device.kind == "cpu" else [1, 16, 256, 4096])
+    options = _cases.Options(tokens, args.op or OPS, args.dtype, args.layout, args.quantization, args.rounds)
+    report: dict[str, Any] = {**_machine.describe(target), **options._asdict(), "results": [], "skipped": {}}
+    if not args.json:
+        print(_report.heading(report), flush=True)
+    for name, shape in args.shape or map(_shape, _DEFAULT_SHAPES):
+        try:
+            results = [{"shape": name, **result} for result in _cases.measure(target, shape, options)]
+        except MemoryError as error:
+            report["skipped"][name] = str(error)
+            print(f"{name} is skipped: {error}", file=sys.stderr)
+            continue
+        report["results"] += results
+        if not args.json:
+            print(_report.tables(name, shape, results), flush=True)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    return 1 if not report["results"] or (args.shape and report["skipped"]) else 0

@@ -1,0 +1,177 @@
+"""Each op's contenders for one model shape, and their times."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import moe_hal as mh
+from moe_hal._cli.bench import _inputs, _peers
+from moe_hal._cli.bench._inputs import Batch
+from moe_hal._cli.bench._machine import free_bytes
+from moe_hal._cli.bench._timing import Calls, time_in_turns
+from moe_hal._errors import describe
+from moe_hal._frameworks import ITEM_SIZE
+from moe_hal._model_shapes import Shape
+from moe_hal.testing import Target, relative_error, to_numpy
+
+OURS, COMPOSITE = "moe_hal", "composite"
+_READS = ("read by sum", "read by matmul")
+_MOST_DISAGREEMENT = 0.15  # well above FP8's error, and well below that of a different formula
+
+
+class Options(NamedTuple):
+    tokens: Sequence[int]
+    ops: Sequence[str]
+    dtype: str
+    layout: str
+    quantization: str | None
+    rounds: int
+
+
+class Case(NamedTuple):
+    """`calls` are partial applications of one op, and each of `rivals` does the same work another way."""
+
+    name: str
+    calls: Sequence[partial[Any]]
+    rivals: dict[str, Callable[[], Calls]]
+
+
+class Bench:
+    """The weights of one shape, in every form that a contender needs."""
+
+    def __init__(self, target: Target, shape: Shape, options: Options) -> None:
+        self.target, self.shape, self.options = target, shape, options
+        self.layer_count = _inputs.layer_count(shape, options.dtype)
+        wants_experts, is_converted = "experts" in options.ops, options.layout != "out_in" or options.quantization
+        count = self.layer_count if wants_experts or "grouped_gemm" in options.ops else 0
+        values, free = count * _inputs.layer_values(shape), free_bytes(target)
+        needed = values * ITEM_SIZE[options.dtype] * (3 if is_converted else 2)  # the copies made on the way included
+        if needed > free:
+            raise MemoryError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+        self.plain = [_inputs.random_layer(target, shape, options.dtype, seed) for seed in range(count)]
+        self.layers = [_inputs.converted(target, w, options.layout, options.quantization) for w in self.plain]
+        self.fp32: list[mh.ExpertWeights] = []
+        if wants_experts and options.dtype != "float32" and _peers.fp32_peers(target) and needed + 4 * values < free:
+            self.fp32 = [mh.ExpertWeights(w.gate_up.float(), w.down.float()) for w in self.plain]
+        self.read_bytes = min(_inputs.STACK_BYTES, values * ITEM_SIZE[options.dtype]) if wants_experts else 0
+
+    def route(self, batches: list[Batch]) -> Iterator[Case]:
+        experts, top_k, _, _ = self.shape
+        logits = _inputs.normal(self.target, (batches[0].x.shape[0], experts), "float32")
+        yield Case("route softmax", [partial(mh.route, logits, mh.RouterConfig(top_k, renormalize=True))], {})
+        groups, kept = (8, 4) if experts % 8 == 0 and experts >= max(16, 2 * top_k) else (1, 1)
+        config = mh.RouterConfig(top_k, "sigmoid", groups, kept, renormalize=True, scale=2.5)
+        bias = _inputs.normal(self.target, (experts,), "float32") * 0.1
+        vllm: dict[str, Callable[[], Calls]] = {"vllm": lambda: [partial(_peers.vllm_noaux_tc, logits, config, bias)]}
+        calls = [partial(mh.route, logits, config, bias=bias)]
+        yield Case("route noaux_tc", calls, vllm if _peers.has_vllm(self.target) else {})
+
+    def permute(self, batches: list[Batch]) -> Iterator[Case]:
+        yield Case("permute", [partial(mh.permute, b.x, b.ids, self.shape.experts) for b in batches], {})
+
+    def grouped_gemm(self, batches: list[Batch]) -> Iterator[Case]:
+        calls = []
+        for batch in batches:
+            w, (rows, offsets, _) = self.layers[batch.layer], mh.permute(batch.x, batch.ids, self.shape.experts)
+            calls.append(partial(mh.grouped_gemm, rows, w.gate_up, offsets, layout=w.layout, scale=w.gate_up_scale))
+        yield Case("grouped_gemm", calls, {})
+
+    def swiglu(self, batches: list[Batch]) -> Iterator[Case]:
+        shape = (batches[0].x.shape[0] * self.shape.top_k, 2 * self.shape.intermediate)
+        yield Case("swiglu", [partial(mh.swiglu, _inputs.normal(self.target, shape, self.options.dtype))], {})
+
+    def unpermute(self, batches: list[Batch]) -> Iterator[Case]:
+        rows, _, row_of = mh.permute(batches[0].x, batches[0].ids, self.shape.experts)
+        yield Case("unpermute", [partial(mh.unpermute, rows, row_of, batches[0].routing_weights)], {})
+
+    def experts(self, batches: list[Batch]) -> Iterator[Case]:
+        def calls_of(peer: _peers.Peer, layers: list[mh.ExpertWeights], dtype: str) -> Calls:
+            runs = [peer(layer) for layer in layers]
+            return [partial(runs[b.layer], self.target.fw.cast(b.x, dtype), b.routing_weights, b.ids) for b in batches]
+
+        peers, fp32_peers = _peers.installed_peers(self.target), _peers.fp32_peers(self.target) if self.fp32 else {}
+        rivals: dict[str, Callable[[], Calls]] = {
+            **{name: partial(calls_of, peer, self.plain, self.options.dtype) for name, peer in peers.items()},
+            **{name: partial(calls_of, peer, self.fp32, "float32") for name, peer in fp32_peers.items()},
+        }
+        calls = [partial(mh.experts, b.x, (b.routing_weights, b.ids), self.layers[b.layer]) for b in batches]
+        yield Case("experts", calls, rivals)
+
+    def reads(self) -> tuple[dict[str, Calls], int]:
+        """The framework's two quickest ways to read memory, and the bytes that each reads."""
+        fw, like = self.target.fw, self.plain[0].down
+        matrix = fw.full((max(1, self.read_bytes // 16384), 4096), 1.0, "float32", like)
+        vector = fw.full((4096,), 1.0, "float32", like)
+        contenders: dict[str, Calls] = {_READS[0]: [matrix.sum], _READS[1]: [lambda: matrix @ vector]}
+        for (call,) in contenders.values():
+            call()
+        return contenders, matrix.shape[0] * 16384
+
+
+def _working_contenders(case: Case) -> tuple[dict[str, Calls], dict[str, str]]:
+    """Runs each contender once. A rival that fails, or computes something else, is left out with its reason."""
+    rivals = {COMPOSITE: lambda: [partial(call, backend=COMPOSITE) for call in case.calls], **case.rivals}
+    contenders: dict[str, Calls] = {OURS: case.calls}
+    ours, left_out = case.calls[0](), {}
+    for name, make_calls in rivals.items():
+        try:
+            calls = make_calls()
+            theirs = calls[0]()
+        except Exception as error:  # a peer's trouble must not end the run
+            left_out[name] = describe(error).partition("\n")[0]
+            continue
+        gap = 0.0 if isinstance(ours, tuple) else relative_error(theirs, to_numpy(ours).astype("float64"))
+        if gap <= _MOST_DISAGREEMENT:
+            contenders[name] = calls
+        else:
+            left_out[name] = f"its result differs from moe_hal's by {gap:.2g}"
+    return contenders, left_out
+
+
+def _experts_ratios(
+    bench: Bench, batches: list[Batch], seconds: dict[str, float], read_rate: float
+) -> dict[str, float]:
+    """Speeds relative to the best peer, to PyTorch's best in fp32, and to merely reading the experts in use."""
+    fw, ratios = bench.target.fw, {}
+    for ratio, peers in (("best_peer", _peers.installed_peers), ("torch_fp32", _peers.fp32_peers)):
+        if times := [seconds[name] for name in peers(bench.target) if name in seconds]:
+            ratios[ratio] = min(times) / seconds[OURS]
+    share = statistics.mean(batch.experts_used for batch in batches) / bench.shape.experts
+    weight_bytes = share * _inputs.layer_values(bench.shape) * ITEM_SIZE[fw.dtype(bench.layers[0].down)]
+    return {**ratios, "read_rate": weight_bytes / seconds[OURS] / read_rate}
+
+
+def _measure_case(bench: Bench, case: Case, batches: list[Batch]) -> dict[str, Any]:
+    first = case.calls[0]
+    chosen = mh.explain(first.func, *first.args, **first.keywords)
+    contenders, left_out = _working_contenders(case)
+    # The read rate takes its turn with the rest, since on a shared machine it changes from minute to minute.
+    reads, read_bytes = bench.reads() if case.name == "experts" else ({}, 0)
+    timings = time_in_turns(bench.target, {**contenders, **reads}, bench.options.rounds)
+    seconds = {name: timings[name].seconds for name in contenders}
+    result: dict[str, Any] = {
+        "op": case.name,
+        "tokens": batches[0].x.shape[0],
+        "kernel": f"{chosen.backend}:{chosen.kernel}",
+        "seconds": seconds,
+        "from_graph": [name for name in contenders if timings[name].graph],
+        "left_out": left_out,
+        "ratios": {COMPOSITE: seconds[COMPOSITE] / seconds[OURS]} if COMPOSITE in seconds else {},
+    }
+    if reads:
+        result["read_bytes_per_second"] = read_bytes / min(timings[name].seconds for name in reads)
+        result["ratios"] |= _experts_ratios(bench, batches, seconds, result["read_bytes_per_second"])
+    return result
+
+
+def measure(target: Target, shape: Shape, options: Options) -> Iterator[dict[str, Any]]:
+    """One result per op and token count. Raises MemoryError, before allocating, if the weights will not fit."""
+    bench = Bench(target, shape, options)
+    for op in options.ops:
+        for tokens in options.tokens:
+            batches = _inputs.random_batches(target, shape, options.dtype, tokens, bench.layer_count)
+            for case in getattr(bench, op)(batches):
+                yield _measure_case(bench, case, batches)
