@@ -81,7 +81,8 @@ class ExpertParallel:
         self._first_calls: dict[str, FirstCalls] = {}
         self._tables: dict[tuple[Framework, Device], _Tables] = {}
         self._loads: dict[tuple[Framework, Device], Tensor] = {}
-        self._served: weakref.WeakSet[ExpertWeights] = weakref.WeakSet()
+        # The `down` of each layer that has run, so that a rebalance cannot leave one of them behind.
+        self._served: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @property
     def num_experts(self) -> int:
@@ -172,7 +173,7 @@ class ExpertParallel:
         if local_weights is None:
             y = received.x  # no token is waiting for these rows
         else:
-            self._served.add(local_weights)
+            self._served[id(local_weights.down)] = local_weights.down
             options: dict[str, Any] = {"weight_at": weight_at, "batch_invariant": batch_invariant, "backend": backend}
             y = _ops.experts(received.x, received.routing, local_weights, **options)
         return bring_back(self._group, y, received.handle)
@@ -314,10 +315,10 @@ class ExpertParallel:
             _check_weights("local_weights", weights, len(self.local_experts), f"those of rank {self.rank}")
             self._group.check_framework("local_weights", weights.down)
             tensors |= {framework_of(tensor).pointer(tensor): tensor for tensor in weights.tensors().values()}
-        for weights in self._served:
-            if framework_of(weights.down).pointer(weights.down) not in tensors:
+        for down in self._served.values():
+            if framework_of(down).pointer(down) not in tensors:
                 raise ValueError(
-                    f"local_weights lacks {weights}, which also runs under this placement; "
+                    "local_weights lacks a layer that also runs under this placement; "
                     "expected the weights of every layer that uses this ExpertParallel"
                 )
         return list(tensors.values())

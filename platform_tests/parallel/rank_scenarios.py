@@ -1,6 +1,9 @@
 """What every rank of a group runs. The expected result is always the float64 reference on all the experts."""
 
 import functools
+import json
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,13 +22,16 @@ from moe_hal.testing import (
 )
 
 H, WIDTH, K = 256, 128, 2
-FORMATS = (None, "fp8_block", "int8")
 SCENARIOS = []
 
 
 def scenario(function):
     SCENARIOS.append(function)
     return function
+
+
+def formats_of(job):
+    return (None, "int8", "fp8_block") if job.target.fw.has_dtype("float8_e4m3fn") else (None, "int8")
 
 
 @functools.cache
@@ -65,7 +71,7 @@ def check_both_exchanges(job, experts, counts, label, quantization=None, ids=Non
 
 @scenario
 def every_format_equals_one_process(job):
-    for quantization in FORMATS:
+    for quantization in formats_of(job):
         check_both_exchanges(job, 12, [33, 40, 24, 37], quantization, quantization)
 
 
@@ -192,7 +198,7 @@ def ranks_that_disagree_all_get_an_error(job):
 @scenario
 def rebalancing_moves_weights_and_scales_in_place(job):
     slots, fw = 7 + job.size + 1, job.target.fw  # the ranks do not always divide these either
-    for quantization in FORMATS:
+    for quantization in formats_of(job):
         weights = all_weights(7, quantization, biases=True)
         ep = ExpertParallel(7, job.group, rebalance([1] * 7, slots, job.size), count_loads=True)
         local = local_weights(job, ep, weights)
@@ -242,7 +248,7 @@ def batch_invariance_holds_across_ranks(job):
 @scenario
 def updates_in_place_reach_every_rank(job):
     x, routing, host = tokens_of(job, 32, 12)
-    for quantization in FORMATS:
+    for quantization in formats_of(job):
         ep, new = ExpertParallel(12, job.group), all_weights(12, seed=1)
         local = local_weights(job, ep, all_weights(12, quantization))
         ep.experts(x, routing, local, capacity=32)
@@ -258,12 +264,64 @@ def tensor_parallel_equals_one_process(job):
     with job.raises(ValueError, "the number of tokens is 31 on rank 1"):
         count = 31 if job.rank == 1 else 32
         tp.experts(x[:count], [part[:count] for part in routing], local_weights(job, tp, all_weights(4)))
-    for quantization in FORMATS:
+    for quantization in formats_of(job):
         weights = all_weights(4, quantization, width=192 * job.size + 64 * (job.size % 2), biases=True)
         local = local_weights(job, tp, weights)
         check_result(job, tp.experts(x, routing, local), host, weights, quantization)
     with job.checking():
         assert tuple(tp.experts(*tokens_of(job, 0, 4)[:2], local).shape) == (0, H)
+
+
+def write_checkpoint(folder, router, weights):
+    from safetensors.numpy import save_file
+
+    tensors = {"gate.weight": router}
+    for expert, (gate_up, down) in enumerate(zip(weights.gate_up, weights.down, strict=True)):
+        for name, matrix in ("gate", gate_up[:WIDTH]), ("up", gate_up[WIDTH:]), ("down", down):
+            tensors[f"experts.{expert}.{name}_proj.weight"] = matrix
+    save_file({f"model.layers.0.mlp.{name}": t for name, t in tensors.items()}, f"{folder}/model.safetensors")
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": H, "moe_intermediate_size": WIDTH}
+    config |= {"num_experts": len(router), "num_experts_per_tok": K, "norm_topk_prob": True}
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+@scenario
+def a_layer_loads_its_own_experts_and_records_logical_ids(job):
+    weights, target = all_weights(12), job.target
+    router = (np.random.default_rng(0).standard_normal((12, H)) / 16).astype("bfloat16")
+    ep = ExpertParallel(12, job.group, rebalance(range(12), 12 + job.size, job.size))
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(folder, router, weights)
+        layer, split = (
+            mh.MoELayer.from_pretrained(folder, 0, target.framework, str(target.device), parallel=parallel)
+            for parallel in (ep, TensorParallel(job.group))
+        )
+
+    def inputs(count, seed):
+        x, _, (host, _) = tokens_of(job, count, 12, seed=seed)
+        return x, (host, mh.route(host.astype("float32") @ router.astype("float32").T, layer.config))
+
+    x, host = inputs(0 if job.rank == 0 else 6, job.rank)
+    record = target.tensor(np.full((len(host[0]), K), -1), "int32")
+    check_result(job, layer(x, record=record), host, weights, "exact")
+    ep.apply_placement(rebalance(range(12, 0, -1), 12 + job.size, job.size), layer.weights)
+    check_result(job, layer.as_module()(x, capacity=8, replay_ids=record), host, weights, "moved and replayed")
+    with job.checking():
+        assert layer.weights.num_experts == 12 // job.size + 1
+        assert to_numpy(record).tolist() == host[1].ids.tolist()
+    x, host = inputs(6, 0)
+    check_result(job, split(x), host, weights, "tensor parallel")
+
+
+@scenario
+def pytorch_s_collectives_work_without_staging(job):
+    """The path of every PyTorch backend but gloo, which can take it too for tensors on the CPU."""
+    if job.target.framework == "torch" and job.target.platform == "cpu":
+        ep, weights = ExpertParallel(12, job.group), all_weights(12)
+        ep._group._host_only = False
+        x, routing, host = tokens_of(job, 3 * job.rank, 12)
+        for capacity in None, 9:
+            check_result(job, ep.experts(x, routing, local_weights(job, ep, weights), capacity=capacity), host, weights)
 
 
 @scenario
@@ -294,6 +352,6 @@ def the_gpu_runs_cuda_kernels(job):
         ep = ExpertParallel(12, job.group)
         received = ep.dispatch(*tokens_of(job, 8, 12)[:2], capacity=8)
         with job.checking():
-            for quantization in FORMATS:
+            for quantization in formats_of(job):
                 local = local_weights(job, ep, all_weights(12, quantization))
                 assert mh.explain(mh.experts, received.x, received.routing, local).backend == "cuda"

@@ -85,3 +85,12 @@ def test_groups_of_two_three_and_four(framework, device, world, tmp_path):
     for report in reports[:-1]:
         assert report.get("dead") == "error", log
         assert framework == "paddle" or report.get("silent") == "error", log
+
+
+@pytest.mark.cuda
+def test_a_decode_step_is_captured_with_its_nccl_collectives():
+    pytest.importorskip("torch")
+    command = [sys.executable, str(Path(__file__).with_name("nccl_program.py"))]
+    environment = environment_of(0, 1, 0) | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT)
+    assert done.returncode == 0, done.stderr[-4000:]

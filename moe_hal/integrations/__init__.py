@@ -1,0 +1,1 @@
+"""Drop-ins for other projects. Import the one you need; this package imports none of them."""

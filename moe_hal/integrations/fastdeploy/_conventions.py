@@ -1,0 +1,24 @@
+"""What all of FastDeploy's ops have in common."""
+
+from __future__ import annotations
+
+import os
+
+from moe_hal._frameworks import Tensor, framework_of
+
+
+def is_on(switch: str) -> bool:
+    """Read an environment switch as FastDeploy does: now, and as an integer."""
+    value = os.environ.get(switch) or "0"
+    try:
+        return bool(int(value))
+    except ValueError:
+        raise ValueError(f"{switch} is {value!r}; expected 0 or 1") from None
+
+
+def untracked(name: str, tensor: Tensor | None) -> Tensor | None:
+    """`tensor` outside autograd."""
+    if tensor is None:
+        return None
+    fw = framework_of(tensor, name)
+    return fw.detach(tensor) if fw.needs_grad(tensor) else tensor

@@ -1,0 +1,115 @@
+"""The experts' FFN, by whichever path FastDeploy's switches ask for."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+
+from moe_hal import _ops
+from moe_hal._calls import ExpertsCall
+from moe_hal._checks import check_call
+from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._tensor_checks import FP8_BLOCK, check_tensor
+from moe_hal._weights import ExpertWeights
+from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
+
+# FastDeploy starts each expert's rows at a multiple of this.
+ALIGNMENT = 128
+
+
+def moe_ffn(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: ExpertWeights) -> Tensor:
+    """Each token of `x` [T,H] through its experts, weighted and summed to [T,H]. An id of -1 is skipped.
+
+    FD_USE_PHI_MOE_PERMUTE=1 takes the path permute, batched GEMM, SwiGLU, batched GEMM, unpermute.
+    FD_MOE_PROB_IN_ADVANCE=1 applies the routing weight in the SwiGLU. Nothing waits for a CUDA device.
+
+    Args:
+        weights: For FastDeploy's own tensors, `ExpertWeights(up_gate_proj_weight, down_proj_weight, layout="in_out")`.
+    """
+    return _run(_as_call(x, topk_ids, topk_weights, weights), None)
+
+
+def ep_prefill_ffn(
+    recv_x: Tensor | tuple[Tensor, Tensor],
+    recv_topk_idx: Tensor,
+    recv_topk_weights: Tensor,
+    recv_num_tokens_per_expert_list: Sequence[int],
+    weights: ExpertWeights,
+) -> Tensor:
+    """`moe_ffn` on what DeepEP's dispatch hands over. The result, [N,H], is what its combine takes.
+
+    Args:
+        recv_x: The rows received, [N,H], or FP8 rows with their fp32 scales [N, H / 128], for a bf16 result.
+        recv_topk_idx: [N,K] local ids, with -1 for an expert on another rank.
+        recv_num_tokens_per_expert_list: Each local expert's rows, rounded up to a multiple of 128 or not. It
+            may be empty, as it is when DeepEP does not count. Paddle's own ops need it, and rely on it.
+    """
+    x = _dequantized(*recv_x) if isinstance(recv_x, tuple | list) else recv_x
+    call, counts = _as_call(x, recv_topk_idx, recv_topk_weights, weights), recv_num_tokens_per_expert_list
+    counts = list(counts.tolist() if hasattr(counts, "tolist") else counts)
+    if len(counts) not in (0, weights.num_experts) or not all(
+        isinstance(n, numbers.Integral) and n >= 0 for n in counts
+    ):
+        raise ValueError(
+            f"recv_num_tokens_per_expert_list is {counts}; expected a count for each of {weights.num_experts} experts"
+        )
+    return _run(call, [int(count) for count in counts])
+
+
+def _dequantized(values: Tensor, scales: Tensor) -> Tensor:
+    rows, hidden = check_tensor("recv_x[0]", values, ("N", "H"), ("float8_e4m3fn",), None)
+    blocks = -(-hidden // FP8_BLOCK)
+    check_tensor("recv_x[1]", scales, (rows, blocks), ("float32",), ("recv_x[0]", values))
+    fw = framework_of(values)
+    if hidden % FP8_BLOCK:
+        raise ValueError(f"recv_x[0] has {hidden} columns; expected a multiple of {FP8_BLOCK}")
+    if rows == 0:
+        return fw.zeros((0, hidden), "bfloat16", values)
+    wide = fw.cast(fw.detach(values), "float32").reshape([rows, blocks, FP8_BLOCK])
+    return fw.cast(wide * fw.detach(scales).reshape([rows, blocks, 1]), "bfloat16").reshape([rows, hidden])
+
+
+def _as_call(x: Tensor, ids: Tensor, routing_weights: Tensor, weights: ExpertWeights) -> ExpertsCall:
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(f"weights is a {type(weights).__name__}; expected an ExpertWeights")
+    fw, tensors = framework_of(weights.down), weights.tensors()
+    if any(map(fw.needs_grad, tensors.values())):
+        weights = dataclasses.replace(weights, **{name: fw.detach(tensor) for name, tensor in tensors.items()})
+    # A bias added after the down projection would miss a weight that was applied before it.
+    in_advance = is_on("FD_MOE_PROB_IN_ADVANCE") and weights.down_bias is None
+    x, routing_weights = untracked("x", x), untracked("topk_weights", routing_weights)
+    return ExpertsCall(framework_of(x, "x"), x, routing_weights, ids, weights, "activation" if in_advance else "output")
+
+
+def _run(call: ExpertsCall, counts: list[int] | None) -> Tensor:
+    if not is_on("FD_USE_PHI_MOE_PERMUTE"):
+        return _ops.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
+    check_call(call)
+    if call.x.shape[0] == 0:
+        return call.fw.zeros(call.x.shape, call.fw.dtype(call.x), call.x)
+    if counts and any(counts) and call.fw.name == "paddle":
+        from moe_hal.integrations.fastdeploy import _paddle_ffn
+
+        if _paddle_ffn.can_serve(call):
+            return _paddle_ffn.run(call, counts, ALIGNMENT, _step_by_step)
+    return _step_by_step(call)
+
+
+def _step_by_step(call: ExpertsCall) -> Tensor:
+    fw, w, in_advance = call.fw, call.weights, call.weight_at == "activation"
+    rows, offsets, row_of = _ops.permute(call.x, call.ids, w.num_experts, ALIGNMENT)
+
+    def project(rows: Tensor, matrices: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
+        return _ops.grouped_gemm(
+            rows, matrices, offsets, layout=w.layout, bias=bias, scale=scale, power_of_two_scales=w.power_of_two_scales
+        )
+
+    row_scale = None
+    if in_advance:  # permuting the slots as if each were a token gives every row its weight
+        slot_weights = fw.cast(call.routing_weights, "float32").reshape([-1, 1])
+        row_scale = _ops.permute(slot_weights, call.ids.reshape([-1, 1]), w.num_experts, ALIGNMENT).rows
+    rows = project(rows, w.gate_up, w.gate_up_bias, w.gate_up_scale)
+    rows = _ops.swiglu(rows, row_scale, activation=w.activation, interleaved=w.interleaved)
+    rows = project(rows, w.down, w.down_bias, w.down_scale)
+    return _ops.unpermute(rows, row_of, None if in_advance else call.routing_weights)

@@ -1,0 +1,192 @@
+"""FastDeploy's routing functions."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from moe_hal._config import RouterConfig, Routing
+from moe_hal._frameworks import INDICES, Tensor, framework_of
+from moe_hal._ops import route, select
+from moe_hal._platform import platform_of
+from moe_hal._tensor_checks import check_size, check_tensor
+from moe_hal._writes import spread
+from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
+from moe_hal.parallel._replicas import choose_replicas, in_range_or, line_up
+
+Reduce = Callable[[Tensor], Tensor]
+
+
+def _sum_plus_eps(weights: Tensor) -> Tensor:
+    return framework_of(weights).sum(weights) + 1e-20
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _noaux_config(
+    n_group: int, topk_group: int, top_k: int, renormalize: Any, scale: float, fused: Any
+) -> RouterConfig:
+    n_group, topk_group = (1 if isinstance(n, numbers.Integral) and n <= 0 else n for n in (n_group, topk_group))
+    return RouterConfig(
+        top_k, "sigmoid", n_group, topk_group, renormalize=bool(renormalize), scale=scale, fused=bool(fused)
+    )
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _softmax_config(top_k: int) -> RouterConfig:
+    return RouterConfig(top_k, renormalize=True)
+
+
+def _with_switch(config: RouterConfig, topk_reduce_func: Reduce | None) -> RouterConfig:
+    if not is_on("FD_USE_PHI_MOE_TOPK"):
+        return config
+    return replace(config, topk_reduce_func=_sum_plus_eps if topk_reduce_func is None else topk_reduce_func)
+
+
+def _required_bias(name: str, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        raise ValueError(f"{name} is None; expected the [E] or [1,E] bias that noaux_tc chooses by")
+    return untracked(name, bias)
+
+
+def _with_dense_scores(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    fw = framework_of(routing.ids)
+    ids = fw.cast(routing.ids, "int64")
+    return spread(fw, routing.weights, ids, num_experts), routing.weights, ids
+
+
+def _physical_ids(
+    routing: Routing, num_experts: int, slots: Tensor, counts: Tensor, stats: Tensor | None, replayed: bool = False
+) -> Tensor:
+    """The int64 slots of a routing, shared evenly among each expert's replicas. Adds its load to `stats`."""
+    fw, beside = framework_of(routing.ids), ("the logits", routing.ids)
+    _, width = check_tensor("expert_id_to_ep_rank_array", slots, (num_experts, "replicas"), INDICES, beside)
+    check_size("expert_id_to_ep_rank_array", "entries", num_experts * width, 1, (1 << 31) - 1)
+    check_tensor("expert_in_rank_num_list", counts, (num_experts,), INDICES, beside)
+    if stats is not None:
+        check_tensor("tokens_per_expert_stats_list", stats, (num_experts,), INDICES, beside)
+    if routing.ids.shape[0] == 0:
+        return fw.cast(routing.ids, "int64")
+
+    queues = line_up(routing, num_experts)
+    if stats is not None:
+        queues.add_lengths_to(fw, stats)
+    # The tables' values cannot be checked without waiting for the device, so they are kept in bounds.
+    counts = fw.cast(fw.clip(counts, 1, width), "int32")
+    if not replayed:
+        return fw.cast(choose_replicas(fw, routing.ids, queues.turn, slots, counts), "int64")
+    chosen = choose_replicas(fw, in_range_or(fw, routing.ids, num_experts, 0), queues.turn + 1, slots, counts)
+    return fw.cast(fw.where(queues.turn >= 0, chosen, -1), "int64")
+
+
+def noaux_tc(
+    scores: Tensor,
+    scores_with_bias: Tensor,
+    n_group: int,
+    topk_group: int,
+    top_k: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Choose by `scores_with_bias` [T,E] and weight by `scores`. Returns what `get_moe_scores` does."""
+    config = _noaux_config(n_group, topk_group, top_k, renormalize, routed_scaling_factor, False)
+    framework_of(scores_with_bias, "scores_with_bias")  # None would turn the scores into logits
+    routing = select(untracked("scores", scores), untracked("scores_with_bias", scores_with_bias), config)
+    return _with_dense_scores(routing, scores.shape[1])
+
+
+def grouped_topk(
+    logits: Tensor,
+    bias: Tensor,
+    n_group: int,
+    topk_group: int,
+    top_k: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`noaux_tc` with the cast, sigmoid and bias included. On CUDA they are fused into the selection kernel."""
+    config = _noaux_config(n_group, topk_group, top_k, renormalize, routed_scaling_factor, True)
+    routing = route(untracked("logits", logits), config, bias=_required_bias("bias", bias))
+    return _with_dense_scores(routing, logits.shape[1])
+
+
+def get_moe_scores(
+    gating_output: Tensor,
+    n_group: int,
+    topk_group: int,
+    top_k: int,
+    routed_scaling_factor: float,
+    e_score_correction_bias: Tensor,
+    renormalize: bool = False,
+    expert_id_to_ep_rank_array: Tensor | None = None,
+    expert_in_rank_num_list: Tensor | None = None,
+    tokens_per_expert_stats_list: Tensor | None = None,
+    redundant_ep_rank_num_plus_one: int = 1,
+    topk_reduce_func: Reduce | None = None,
+    use_fused_cast: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """noaux_tc routing of the logits `gating_output` [T,E]. A group count of 0 or less means 1.
+
+    Returns dense scores [T,E] (the final weights at the chosen logical experts, else 0), fp32 weights [T,K]
+    and int64 ids [T,K].
+
+    Args:
+        expert_id_to_ep_rank_array: [E, replicas] physical ids, padded with -1. With it, the ids are physical.
+        expert_in_rank_num_list: [E] replica counts, to go with that table.
+        tokens_per_expert_stats_list: [E], to go with that table. Each logical expert's tokens are added in place.
+        redundant_ep_rank_num_plus_one: Not needed: the table's own width is used.
+        topk_reduce_func: With FD_USE_PHI_MOE_TOPK=1, maps the weights to their divisor [T,1]. The default is
+            their sum + 1e-20.
+        use_fused_cast: Whether CUDA computes the scores inside the selection kernel.
+    """
+    config = _noaux_config(n_group, topk_group, top_k, renormalize, routed_scaling_factor, use_fused_cast)
+    bias = _required_bias("e_score_correction_bias", e_score_correction_bias)
+    routing = route(untracked("gating_output", gating_output), _with_switch(config, topk_reduce_func), bias=bias)
+    num_experts = gating_output.shape[1]
+    scores, weights, ids = _with_dense_scores(routing, num_experts)
+    if expert_id_to_ep_rank_array is not None:
+        tables = expert_id_to_ep_rank_array, expert_in_rank_num_list, tokens_per_expert_stats_list
+        ids = _physical_ids(routing, num_experts, *tables)
+    return scores, weights, ids
+
+
+def moe_select(
+    layer: Any,
+    gate_out: Tensor,
+    *,
+    record: Callable[[Tensor], None] | None = None,
+    replay_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`EPRunner.moe_select`: int64 ids and fp32 weights, each [T,K], for the logits `gate_out` [T,E].
+
+    `layer` is FastDeploy's `FusedMoE`, or any object with the same attributes. Its `topk_method` chooses
+    between "noaux_tc" and renormalised softmax. With a `redundant_table_manger`, the ids are physical.
+
+    Args:
+        record: Called with the int32 logical ids, before any replica is chosen.
+        replay_ids: [T,K] logical ids to use instead of choosing.
+    """
+    gate_out = untracked("gate_out", gate_out)
+    if layer.topk_method == "noaux_tc":
+        scheduler = getattr(getattr(layer, "fd_config", None), "scheduler_config", None)
+        fused = getattr(scheduler, "enable_moe_scores_elementwise_fuse", False) and platform_of(gate_out).is_cuda()
+        renormalize = getattr(layer, "renormalize", True)
+        config = _noaux_config(
+            layer.n_group, layer.topk_group, layer.top_k, renormalize, layer.routed_scaling_factor, fused
+        )
+        config = _with_switch(config, getattr(layer, "topk_reduce_func", None))
+        bias = _required_bias("layer.gate_correction_bias", layer.gate_correction_bias)
+    else:
+        config = _softmax_config(layer.top_k)
+        bias = untracked("layer.gate_correction_bias", getattr(layer, "gate_correction_bias", None))
+
+    routing = route(gate_out, config, bias=bias, replay_ids=replay_ids)
+    if record is not None:
+        record(routing.ids)
+    manager = getattr(layer, "redundant_table_manger", None)
+    if manager is None:
+        return framework_of(gate_out).cast(routing.ids, "int64"), routing.weights
+    _, slots, counts, stats = manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)
+    return _physical_ids(routing, gate_out.shape[1], slots, counts, stats, replay_ids is not None), routing.weights
