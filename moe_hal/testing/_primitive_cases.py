@@ -90,9 +90,11 @@ class Gemm(NamedTuple):
 
 PLAIN_GEMM = Gemm(256, 128, "bfloat16")
 FP8_GEMM = Gemm(256, 256, "bfloat16", quantization="fp8_block")
+IN_OUT_GEMM = Gemm(128, 64, "bfloat16", "in_out")
 BIASED_GEMM = Gemm(72, 136, "float16", "in_out", "float16")
 GEMMS = (
     PLAIN_GEMM,
+    IN_OUT_GEMM,
     BIASED_GEMM,
     Gemm(200, 328, "bfloat16", "in_out", "float32"),
     Gemm(136, 72, "float16"),
@@ -153,7 +155,7 @@ def _check_fp8_ranges(trial: Trial) -> None:
 
 def _check_gemm_views(gemm: Gemm, trial: Trial) -> None:
     arguments = gemm.arguments(20, _OFFSETS)
-    trial.on_views(lambda: _gemm(trial, arguments), ("rows", "offsets"), ("weights",), ("bias", "scale"))
+    trial.on_views(lambda: _gemm(trial, arguments), ("rows", "offsets"), ("weights",), ("bias", "scale", "offsets"))
 
 
 def _check_gemm_far_apart(trial: Trial) -> None:
@@ -169,11 +171,13 @@ def _swiglu(trial: Trial, x: Any, row_scale: Any = None, **options: Any) -> Any:
 
 
 def _check_swiglu(activation: Activation, dtype: str, trial: Trial) -> None:
-    interleaved = dtype == "float16" or activation.kind == "clamped_silu"
+    interleaved = activation.kind in ("gelu_tanh", "clamped_silu")
     options = {"activation": activation, "interleaved": interleaved}
     for rows, width in ((0, 64), (1, 64), (67, 136), (5, 19), (3, 2600)):
         with trial.step(f"[{rows},{2 * width}]"):
             _swiglu(trial, _normal((rows, 2 * width), dtype, 2), **options)
+    with trial.step("the other order of gate and up"):
+        _swiglu(trial, _normal((9, 128), dtype, 2), activation=activation, interleaved=not interleaved)
     with trial.step("gates that overflow exp, and a NaN row"):
         x = _normal((9, 128), dtype, 40)
         x[4] = np.nan
@@ -189,9 +193,10 @@ def _check_swiglu_options(trial: Trial) -> None:
             _swiglu(trial, x, _normal((8, 1), dtype))
     for kind, expected in (("clamped_silu", -41.999718), ("silu", -89.995911)):
         with trial.step(f"{kind} of gate 10 and up -9"):
-            actual = _swiglu(trial, np.float32([[10] * 8 + [-9] * 8]), activation=kind)
+            actual = _swiglu(trial, np.array([[10] * 8 + [-9] * 8], np.float32), activation=kind)
             require(np.allclose(actual, expected, rtol=1e-5), f"the result is {actual[0, 0]}; expected {expected}")
-    trial.on_views(lambda: _swiglu(trial, x, _normal((8,), "float32")), ("x",), ("row_scale",))
+    trial.on_views(lambda: _swiglu(trial, x), ("x",))
+    trial.on_views(lambda: _swiglu(trial, x, _normal((8,), "float32")), ("row_scale",))
 
 
 def _check_swiglu_far_apart(trial: Trial) -> None:
@@ -242,9 +247,9 @@ def primitive_cases() -> Iterator[Case]:
     partial = functools.partial
     for sizes, dtype in (
         ((8, 2, 128, 1), "bfloat16"),
-        ((160, 8, 72, 16), "float16"),
+        ((160, 8, 72, 16), "bfloat16"),
         ((5, 3, 37, 3), "float32"),
-        ((4, 1, 19, 128), "bfloat16"),
+        ((4, 1, 19, 128), "float16"),
         ((1030, 4, 8, 1), "float32"),
     ):
         name = "E={} K={} H={} alignment={} {}".format(*sizes, dtype)
@@ -254,7 +259,7 @@ def primitive_cases() -> Iterator[Case]:
 
     for gemm in GEMMS:
         yield Case("grouped_gemm", str(gemm), partial(_check_gemm, gemm))
-    for gemm in (BIASED_GEMM, FP8_GEMM):
+    for gemm in (IN_OUT_GEMM, BIASED_GEMM, FP8_GEMM):
         yield Case("grouped_gemm", f"bad offsets, {gemm}", partial(_check_bad_offsets, gemm))
         yield Case("grouped_gemm", f"views, {gemm}", partial(_check_gemm_views, gemm))
     yield Case("grouped_gemm", "FP8 scales per row and block", _check_fp8_ranges)

@@ -24,8 +24,11 @@ def kernels_to_run(case, target):
 
 def check(cases, target):
     results = [conformance.run(case, target, kernel) for case in cases for kernel in kernels_to_run(case, target)]
+    if all(result.status == "unsupported" for result in results):
+        results = [conformance.run(case, target) for case in cases]
     failures = [str(result) for result in results if result.status == "fail"]
-    assert not failures, "\n".join(failures)
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
     if not any(result.status == "pass" for result in results):
         pytest.skip("; ".join(result.detail for result in results))
 

@@ -92,7 +92,7 @@ def test_route_matches_the_reference(target, data, rng, tokens, spread, coarse):
 @given(data=st.data(), rng=RNGS, tokens=st.integers(0, 40))
 def test_unpermute_undoes_permute(target, data, rng, tokens):
     anything = st.tuples(st.integers(1, 12), st.integers(1, 4), st.integers(1, 40), st.integers(1, 9), DTYPES)
-    experts, top_k, width, alignment, dtype = data.draw(shapes(target, anything, (160, 8, 72, 16, "float16")))
+    experts, top_k, width, alignment, dtype = data.draw(shapes(target, anything, (160, 8, 72, 16, "bfloat16")))
     x, (_, ids) = normal(rng, (tokens, width), dtype), any_slots(rng, tokens, experts, top_k)
 
     permuted = mh.permute(target.tensor(x), target.tensor(ids), experts, alignment)

@@ -80,6 +80,12 @@ def padding_left_unwritten(call):
     return permuted._replace(rows=rows)
 
 
+def padding_is_not_zero(call):
+    permuted = honest(call)
+    permuted.rows[-1] += 1
+    return permuted
+
+
 def writes_past_its_scratch(call):
     scratch = call.fw.empty((8,), "float32", call.x)
     scratch.base[8] = 0  # a view's base keeps this within real memory
@@ -118,6 +124,11 @@ def ignores_strides(call):
     if call.x.base is None:
         return honest(call)
     return honest(call._replace(x=call.x.base.reshape(-1)[: call.x.size].reshape(call.x.shape)))
+
+
+def offsets_wrap_at_31_bits(call):
+    stride = call.fw.strides(call.x)[0]
+    return honest(call._replace(x=call.x[np.arange(len(call.x)) * stride % 2**31 // stride]))
 
 
 def sums_in_half(call):
@@ -174,7 +185,8 @@ FAULTS = {
     "scale skipped": ("route", "exactly once", with_config(scale=1.0), "has weights"),
     "scale slightly off": ("route", "DeepSeek-V3", with_config(scale=2.50002), "has weights"),
     "replay ids truncated": ("route", "replayed int64", changed(replay_ids=to_int32), "came back as"),
-    "padding unwritten": ("permute", "alignment=16", padding_left_unwritten, "zeros for padding"),
+    "padding unwritten": ("permute", "alignment=16", padding_left_unwritten, "1 tokens"),
+    "padding not zero": ("permute", "alignment=16", padding_is_not_zero, "zeros for padding"),
     "ids truncated": ("permute", "E=8", changed(ids=to_int32), "int64 ids"),
     "offsets truncated": ("grouped_gemm", "bad offsets", changed(offsets=to_int32), "int64 offsets"),
     "one FP8 scale": ("grouped_gemm", "FP8 scales", changed(rows=one_fp8_scale_for_the_batch), "rows are wrong"),
@@ -182,6 +194,7 @@ FAULTS = {
     "scales not 2^n": ("grouped_gemm", "2^n", changed(power_of_two_scales=lambda _: False), "rows are wrong"),
     "approximate GELU": ("swiglu", "gelu float32", changed(activation=lambda a: type(a)("gelu_tanh")), "error"),
     "strides ignored": ("swiglu", "views", ignores_strides, "guard bands"),
+    "32-bit addresses": ("swiglu", "past 2^31", offsets_wrap_at_31_bits, "row 7"),
     "input modified": ("swiglu", "silu float32", modifies_its_input, "x before and after"),
     "scratch overrun": ("swiglu", "silu float32", writes_past_its_scratch, "behind a result or scratch"),
     "result reused": ("swiglu", "silu float32", reuses_its_result, "the same memory"),
