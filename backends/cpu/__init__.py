@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from moe_hal.plugin import Backend, Evidence, Kernel
 
 
-def _kernels() -> Sequence[Kernel]:
+def _list_kernels() -> Sequence[Kernel]:
     from moe_hal.backends.cpu._kernels import KERNELS
 
     return KERNELS
@@ -15,7 +15,7 @@ def _kernels() -> Sequence[Kernel]:
 
 BACKEND = Backend(
     "cpu",
-    _kernels,
+    _list_kernels,
     detect=lambda fw, device: device.kind == "cpu",
     trusted=True,
     evidence=dict.fromkeys(("numpy", "paddle", "torch"), Evidence("hardware", "x86-64")),

@@ -14,7 +14,8 @@ enum {
     // Outputs contiguous: each lane is an output, and inputs are broadcast.
     OUTER_DEPTH = 32,
     OUTER_WIDTH = TILE_WIDTH * LANES,
-    OUTER_STRIP = 512,  // outputs whose sums stay in L2, for many rows
+    OUTER_STRIP = 512,        // outputs whose sums stay in L2 while the inputs pass over them
+    THIN_OUTER_STRIP = 2048,  // the same for one tile of rows
 };
 
 // Steps are in bytes.
@@ -30,29 +31,31 @@ INLINE const char *weight_at(const Matrix *w, int64_t input, int64_t output) {
     return w->at + input * w->input_step + output * w->output_step;
 }
 
-// Walks the weights that come next, four lines of memory abreast, and asks for them at the pace at which
-// the present ones are used up. That keeps memory busy during the arithmetic, however many rows there are.
+// Asks for the weights that come next at the pace at which the present ones are used up, which keeps memory
+// busy during the arithmetic however many rows there are. It walks their four quarters abreast, since the
+// hardware's own prefetcher does best with several streams that lie in different pages.
 typedef struct {
-    uintptr_t start;
-    int64_t pitch, width, column;  // in bytes
-    int64_t period, wait;          // in steps of a tile
+    uintptr_t run;
+    int64_t pitch, quarter, width, column;  // in bytes
+    int64_t period, wait;                   // in steps of a tile
 } Lookahead;
 
-INLINE Lookahead look_ahead(const char *start, int64_t pitch, int64_t width, Dtype dtype, int64_t rows) {
+// The weights are `runs` contiguous runs of `length`, and the present ones serve `rows` rows.
+INLINE Lookahead look_ahead(const char *start, int64_t pitch, int64_t runs, int64_t length, Dtype dtype, int64_t rows) {
     int64_t period = divide_up(rows, TILE_ROWS) * 4 * CACHE_LINE / (TILE_WIDTH * LANES * size_of(dtype));
-    return (Lookahead){(uintptr_t)start, pitch, width, 0, period, 1};
+    return (Lookahead){(uintptr_t)start, pitch, runs / 4 * pitch, length * size_of(dtype), 0, period, 1};
 }
 
 INLINE void prefetch(Lookahead *ahead, bool into_l1) {
     UNROLL for (int i = 0; i < 4; i++) {
-        const void *line = (const void *)(ahead->start + i * ahead->pitch + ahead->column);
+        const void *line = (const void *)(ahead->run + i * ahead->quarter + ahead->column);
         if (into_l1) __builtin_prefetch(line, 0, 3);
         else __builtin_prefetch(line, 0, 2);
     }
     ahead->column += CACHE_LINE;
     if (ahead->column >= ahead->width) {
         ahead->column = 0;
-        ahead->start += 4 * ahead->pitch;
+        ahead->run += ahead->pitch;
     }
 }
 
@@ -79,7 +82,7 @@ INLINE void multiply_tile(Tile *tile, bool dots, Dtype dtype, int rows) {
     int64_t wait = tile->ahead.wait;
     for (int64_t k = 0; k < depth; k += dots ? LANES : 1, w += along) {
         if (!--wait) {
-            prefetch(&tile->ahead, dots && rows <= 4);  // a thin tile's next weights are near, and L1 has room
+            prefetch(&tile->ahead, rows <= 4);  // a thin tile leaves room in L1
             wait = tile->ahead.period;
         }
         Floats weights[TILE_WIDTH];
@@ -149,13 +152,14 @@ INLINE void aim(Tile *tile, char *spare, Span first, int64_t pitch, int64_t coun
 static void multiply_by_dots(const Product *p) {
     const Matrix *w = &p->w;
     char spare[TILE_WIDTH * DOT_DEPTH * sizeof(float)];
-    // One tile of rows reads each weight once, so it needs no panel.
-    const int64_t panel = p->rows <= TILE_ROWS ? 4 : DOT_PANEL;
+    // One tile of rows reads each weight once, so its panel only sets how far it looks ahead.
+    const int64_t thin_panel = w->inputs * size_of(w->dtype) <= 4096 ? 16 : 4;
+    const int64_t panel = p->rows <= TILE_ROWS ? thin_panel : DOT_PANEL;
     Tile tile;
     for (int64_t begin = p->begin; begin < p->end; begin += panel) {
         int64_t end = least(begin + panel, p->end);
         const char *next = end < p->end ? weight_at(w, 0, end) : p->next ? p->next : weight_at(w, 0, begin);
-        tile.ahead = look_ahead(next, w->output_step, w->inputs * size_of(w->dtype), w->dtype, p->rows);
+        tile.ahead = look_ahead(next, w->output_step, panel, w->inputs, w->dtype, p->rows);
         for (int64_t row = 0, height; row < p->rows; row += height) {
             height = tile_height(p->rows - row);
             tile.x = p->x + row;
@@ -177,7 +181,7 @@ static void multiply_by_dots(const Product *p) {
 static void multiply_by_outer_products(const Product *p) {
     const Matrix *w = &p->w;
     char spare[OUTER_DEPTH * OUTER_WIDTH * sizeof(float)];
-    const int64_t strip = p->rows <= TILE_ROWS ? 4 * OUTER_STRIP : OUTER_STRIP;
+    const int64_t strip = p->rows <= TILE_ROWS ? THIN_OUTER_STRIP : OUTER_STRIP;
     Tile tile;
     for (int64_t begin = p->begin; begin < p->end; begin += strip) {
         int64_t end = least(begin + strip, p->end);
@@ -187,7 +191,7 @@ static void multiply_by_outer_products(const Product *p) {
                                : end < p->end                      ? weight_at(w, 0, end)
                                : p->next                           ? p->next
                                                                    : weight_at(w, tile.first, begin);
-            tile.ahead = look_ahead(next, w->input_step, (end - begin) * size_of(w->dtype), w->dtype, p->rows);
+            tile.ahead = look_ahead(next, w->input_step, OUTER_DEPTH, end - begin, w->dtype, p->rows);
             for (int64_t row = 0, height; row < p->rows; row += height) {
                 height = tile_height(p->rows - row);
                 tile.x = p->x + row;

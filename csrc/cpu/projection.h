@@ -67,9 +67,6 @@ static Matrix matrix_of(const Projection *p, int64_t expert) {
     return (Matrix){span_of(t, expert, 0).at, t->dtype, t->shape[in], t->shape[out], t->stride[in] * size, t->stride[out] * size};
 }
 
-// Threads claim outputs in units of this many.
-static int64_t unit_of(const Matrix *w) { return takes_dots(w) ? DOT_PANEL : OUTER_STRIP / 2; }
-
 static void scale_and_add_bias(const Projection *p, const Block *block, int64_t begin, int64_t end) {
     float scale[PIECE], bias[PIECE];
     for (; begin < end; begin += PIECE) {
@@ -89,10 +86,17 @@ static void scale_and_add_bias(const Projection *p, const Block *block, int64_t 
     }
 }
 
+// Threads claim each block's outputs in units.
+typedef struct {
+    const Projection *projection;
+    int64_t width;
+} Units;
+
 static void project_units(const void *context, int64_t begin, int64_t end) {
-    const Projection *p = context;
+    const Units *units = context;
+    const Projection *p = units->projection;
     const Matrix shape = matrix_of(p, 0);
-    const int64_t unit = unit_of(&shape), per_block = divide_up(shape.outputs, unit);
+    const int64_t unit = units->width, per_block = divide_up(shape.outputs, unit);
     while (begin < end) {
         const Block *block = &p->wave->blocks[begin / per_block];
         int64_t first = begin % per_block, count = least(per_block - first, end - begin);
@@ -117,6 +121,12 @@ static void project_units(const void *context, int64_t begin, int64_t end) {
 
 static void project(const Team *team, const Projection *p) {
     const Matrix shape = matrix_of(p, 0);
-    int64_t unit = unit_of(&shape), units = p->wave->count * divide_up(shape.outputs, unit);
-    parallel_for(team, units, least(unit, shape.outputs) * shape.inputs, project_units, p);
+    int64_t width = DOT_PANEL;
+    if (!takes_dots(&shape)) {
+        // A unit's width is the length of its runs of memory, so it is as wide as keeps every thread busy.
+        width = p->wave->rows <= TILE_ROWS * p->wave->count ? THIN_OUTER_STRIP : OUTER_STRIP;
+        while (width > 128 && p->wave->count * divide_up(shape.outputs, width) < 4 * team->threads) width /= 2;
+    }
+    int64_t count = p->wave->count * divide_up(shape.outputs, width);
+    parallel_for(team, count, least(width, shape.outputs) * shape.inputs, project_units, &(Units){p, width});
 }

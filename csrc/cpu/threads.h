@@ -121,7 +121,7 @@ static void parallel_for(const Team *team, int64_t count, int64_t cost, Body *bo
         if (count) body(context, 0, count);
         return;
     }
-    Job job = {.body = body, .context = context, .count = count, .grain = grain, .shares = 3 * threads};
+    Job job = {.body = body, .context = context, .count = count, .grain = grain, .shares = 2 * threads};
     fegetenv(&job.float_mode);
     if (team->gomp_parallel && !forked) {
         // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
