@@ -30,7 +30,7 @@ def _round_to_step(values: Tensor, step: Tensor | float) -> Tensor:
 def round_to_e4m3(fw: Framework, values: Tensor) -> Tensor:
     """The nearest e4m3 numbers to values within its range, still in fp32. NaN stays NaN."""
     # Each binade has 8 steps, and the subnormals share those of the lowest.
-    return _round_to_step(values, _next_power_of_two(fw, fw.clip(abs(values), 2.0**-5, None)) * 2.0**-4)
+    return _round_to_step(values, _next_power_of_two(fw, fw.clip(fw.abs(values), 2.0**-5, None)) * 2.0**-4)
 
 
 def _scale_for(fw: Framework, maximum: Tensor, largest: float, power_of_two: bool) -> Tensor:
@@ -60,7 +60,7 @@ def round_rows_to_fp8(fw: Framework, rows: Tensor, power_of_two: bool) -> Tensor
     """The fp32 values that `rows` [R,in] stand for once quantised per row and per 128 values."""
     count, width = rows.shape
     groups = _pad_to_blocks(fw, fw.cast(rows, "float32"), 1).reshape([count, -1, FP8_BLOCK])
-    scale = _scale_for(fw, fw.max(abs(groups)), FP8_MAX, power_of_two)
+    scale = _scale_for(fw, fw.max(fw.abs(groups)), FP8_MAX, power_of_two)
     return (round_to_e4m3(fw, groups / scale) * scale).reshape([count, -1])[:, :width]
 
 
@@ -74,7 +74,7 @@ def decode(fw: Framework, stored: Tensor, scale: Tensor, layout: str) -> Tensor:
 
 def _largest_magnitude(fw: Framework, values: Tensor, axis: int) -> Tensor:
     # The sum is NaN if a value is not finite. That must show in the scale, as casts would hide it.
-    return fw.max(abs(values), axis) + fw.sum(values * 0.0, axis)
+    return fw.max(fw.abs(values), axis) + fw.sum(values * 0.0, axis)
 
 
 def _encode(fw: Framework, values: Tensor, dtype: str, layout: str, power_of_two: bool) -> tuple[Tensor, Tensor]:
@@ -113,6 +113,8 @@ def dequantize(fw: Framework, stored: Tensor, scale: Tensor | None, layout: str,
     result = fw.empty(stored.shape, dtype, stored)
     with fw.plain_arithmetic(stored):
         for part in chunks(stored.shape[0], values_per_matrix(stored), scratch_values(fw, stored)):
-            values = stored[part] if scale is None else decode(fw, stored[part], fw.detach(scale)[part], layout)
+            values = fw.get_rows(stored, part)
+            if scale is not None:
+                values = decode(fw, values, fw.detach(scale)[part], layout)
             fw.set_rows(result, part.start, fw.cast(values, dtype))
     return result

@@ -70,5 +70,5 @@ def finish_weights(fw: Framework, weights: Tensor, config: RouterConfig) -> Tens
     with fw.plain_arithmetic(weights):
         if config.renormalize:
             divisor = _divisor(fw, weights, config)
-            weights = fw.where(~(abs(divisor) <= 0), weights / divisor, 0.0)
+            weights = fw.where(~(fw.abs(divisor) <= 0), weights / divisor, 0.0)
         return weights if config.scale == 1 else weights * config.scale

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from moe_hal import _quantization
 from moe_hal._config import Activation, as_activation, check_choice
-from moe_hal._frameworks import FLOATS, Tensor, framework_of
+from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._placing import float_dtype_named
 from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_tensor
 from moe_hal._tracing import is_traced
 
@@ -91,19 +92,18 @@ class ExpertWeights:
         scales = {"gate_up_scale": gate_up_scale, "down_scale": down_scale}
         return replace(self, gate_up=gate_up, down=down, power_of_two_scales=power_of_two_scales, **scales)
 
-    def dequantize(self, dtype: str | None = None) -> ExpertWeights:
-        """The values that the weights stand for, as "bfloat16", "float16" or "float32". It shares the biases.
+    def dequantize(self, dtype: object = None) -> ExpertWeights:
+        """The values that the weights stand for, in bf16, fp16 or fp32. It shares the biases.
 
-        The default is "float32", which adds no half rounding. Weights that are not quantised are returned
-        as they are, unless `dtype` asks for another.
+        `dtype` is a name or the framework's own dtype. The default is fp32, which adds no half rounding.
+        Weights that are not quantised are returned as they are, unless `dtype` asks for another.
         """
         fw = framework_of(self.down)
-        if self.quantization is None and dtype in (None, fw.dtype(self.down)):
+        name = "float32" if dtype is None else float_dtype_named(dtype)
+        if self.quantization is None and (dtype is None or name == fw.dtype(self.down)):
             return self
-        dtype = "float32" if dtype is None else dtype
-        check_choice("dtype", dtype, FLOATS)
-        gate_up = _quantization.dequantize(fw, self.gate_up, self.gate_up_scale, self.layout, dtype)
-        down = _quantization.dequantize(fw, self.down, self.down_scale, self.layout, dtype)
+        gate_up = _quantization.dequantize(fw, self.gate_up, self.gate_up_scale, self.layout, name)
+        down = _quantization.dequantize(fw, self.down, self.down_scale, self.layout, name)
         return replace(self, gate_up=gate_up, down=down, gate_up_scale=None, down_scale=None, power_of_two_scales=False)
 
     def __repr__(self) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable
 
 from moe_hal._calls import GroupedGemmCall
@@ -106,7 +105,7 @@ def by_padding(call: GroupedGemmCall, height: int) -> Tensor:
     offsets, rows = _device_offsets(call), _operand(call)
     row_numbers = _row_numbers(call, offsets[:-1], height)
     pieces = [
-        _multiply(call, fw.take(rows, row_numbers[part]), operator.itemgetter(part))
+        _multiply(call, fw.take(rows, row_numbers[part]), functools.partial(fw.get_rows, part=part))
         for part in _tile_parts(call, experts, height)
     ]
     return _untile(call, pieces, offsets, fw.arange(experts, rows) * height)
@@ -136,7 +135,7 @@ def by_slices(call: GroupedGemmCall) -> Tensor:
     for expert, (start, stop) in enumerate(itertools.pairwise(offsets)):
         if start < stop:
             tile = rows[start:stop].reshape([1, stop - start, -1])
-            pieces.append(_multiply(call, tile, operator.itemgetter(slice(expert, expert + 1))))
+            pieces.append(_multiply(call, tile, functools.partial(fw.get_rows, part=slice(expert, expert + 1))))
     return join(fw, pieces + zeros(count - offsets[-1]))
 
 

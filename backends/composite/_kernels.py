@@ -7,9 +7,9 @@ it never waits for the device, and it needs no sort, scatter or integer sum.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+from moe_hal._backend import Runner
 from moe_hal._calls import OP_OF_CALL, Call, ExpertsCall, GroupedGemmCall, lead_tensor
 from moe_hal._dispatch import run_primitive
 from moe_hal._platform import platform_of
@@ -27,10 +27,10 @@ def _wants_static_shapes(call: Call) -> str | None:
 
 def _cannot_sort(call: Call) -> str | None:
     lead = lead_tensor(call)
+    if call.fw.name == "paddle" and platform_of(lead).is_cuda():
+        return "Paddle's argsort may wait for the host, and nothing waits for the host on CUDA"
     if not call.fw.can_sort(lead):
         return f"{call.fw.name} {call.fw.version} has no stable argsort on {call.fw.device(lead).kind}"
-    if call.fw.name == "paddle" and platform_of(lead).is_cuda():
-        return "Paddle's argsort may wait for the host, which nothing does on CUDA"
     return None
 
 
@@ -47,19 +47,12 @@ def _no_grouped_matmul(call: GroupedGemmCall) -> str | None:
     return "it needs PyTorch 2.9 on Hopper or later, and under 1,024 packed bf16 matrices with sides that 8 divides"
 
 
-def _kernel(
-    op: str, name: str, run: Callable[[Any], Any], objection: Callable[[Any], str | None] = lambda call: None
-) -> Kernel:
+def _plainly(run: Runner) -> Runner:
     def run_plainly(call: Call) -> Any:
         with call.fw.plain_arithmetic(lead_tensor(call)):
             return run(call)
 
-    return Kernel(op, name, run_plainly, objection)
-
-
-def _unless_capturing(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Dispatch caches its choice, and capture is no part of a signature, so each call has to ask."""
-    return lambda call: _run_static(call) if call.fw.is_capturing(call.fw.device(lead_tensor(call))) else run(call)
+    return run_plainly
 
 
 def _run_static(call: Call) -> Any:
@@ -71,7 +64,7 @@ def _static_experts(call: ExpertsCall) -> Any:
     return _experts.experts(call, run_primitive if _wants_static_shapes(call) else _run_static)
 
 
-_STATIC: dict[str, Callable[[Any], Any]] = {
+_STATIC: dict[str, Runner] = {
     "route": functools.partial(_route.route, best=_route.best_by_rounds),
     "permute": functools.partial(_rows.permute, sort=False),
     "grouped_gemm": _gemm.by_tiles,
@@ -81,17 +74,21 @@ _STATIC: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _sorting(op: str, run: Callable[[Any], Any]) -> Kernel:
-    # Both forms give the same bits. PyTorch's sort can be captured, so only Paddle has to switch.
-    guarded = _unless_capturing(run)
-    return _kernel(op, "sorted", lambda call: (guarded if call.fw.name == "paddle" else run)(call), _cannot_sort)
+def _sorting(op: str, run: Runner) -> Kernel:
+    # Graph capture can take a sort away after dispatch has chosen. Both forms give the same bits.
+    def run_if_possible(call: Call) -> Any:
+        return run(call) if call.fw.can_sort(lead_tensor(call)) else _run_static(call)
+
+    return Kernel(op, "sorted", _plainly(run_if_possible), _cannot_sort)
 
 
 KERNELS = [
     _sorting("route", functools.partial(_route.route, best=_route.best_by_sorting)),
     _sorting("permute", functools.partial(_rows.permute, sort=True)),
-    _kernel("grouped_gemm", "grouped_mm", _gemm.by_framework, _no_grouped_matmul),
-    _kernel("grouped_gemm", "sliced", _unless_capturing(_gemm.by_slices), _cannot_read_offsets),
-    _kernel("experts", "primitives", functools.partial(_experts.experts, run=run_primitive), _wants_static_shapes),
-    *(_kernel(op, "static", run) for op, run in _STATIC.items()),
+    Kernel("grouped_gemm", "grouped_mm", _plainly(_gemm.by_framework), _no_grouped_matmul, frameworks=("torch",)),
+    Kernel("grouped_gemm", "sliced", _plainly(_gemm.by_slices), _cannot_read_offsets, waits_for_host=True),
+    Kernel(
+        "experts", "primitives", _plainly(functools.partial(_experts.experts, run=run_primitive)), _wants_static_shapes
+    ),
+    *(Kernel(op, "static", _plainly(run)) for op, run in _STATIC.items()),
 ]

@@ -13,7 +13,7 @@ Tensor: TypeAlias = Any
 class ArrayOps(ABC):
     """What frameworks spell differently. None of it waits for the device or modifies an input.
 
-    They agree on the rest: `shape`, `reshape([...])`, slices with positive steps, `abs`, arithmetic,
+    They agree on the rest: `shape`, `reshape([...])`, slices with positive steps, arithmetic,
     comparisons, and `& | ~` on masks. Paddle sets four rules. Compute in fp32, since its CPU has almost no
     half arithmetic. Give both operands one dtype. Use `//` only on values that are not negative. Compare
     floats by order, since its `==` and `!=` take any two within 1e-8 as equal.
@@ -48,6 +48,9 @@ class ArrayOps(ABC):
         """Broadcasts, and has the dtype of `chosen`, which is not a quantised one."""
 
     # Arithmetic on fp32
+
+    def abs(self, tensor: Tensor) -> Tensor:
+        return abs(tensor)
 
     @abstractmethod
     def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:

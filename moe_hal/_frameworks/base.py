@@ -121,6 +121,10 @@ class Framework(ArrayOps):
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         """Overwrite `target`, which may be a strided view, keeping its address."""
 
+    def get_rows(self, tensor: Tensor, part: slice) -> Tensor:
+        """`tensor[part]`, for a tensor that may be fp8, which Paddle cannot always slice."""
+        return tensor[part]
+
     def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
         """Overwrite `target[start : start + len(source)]`, keeping its address."""
         self.copy_into(target[start : start + source.shape[0]], source)

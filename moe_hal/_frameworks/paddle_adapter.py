@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -24,30 +23,49 @@ _FP8 = _DTYPES.get("float8_e4m3fn")
 _HAS_STABLE_SORT = "stable" in inspect.signature(paddle.argsort).parameters
 # Paddle's CPU softmax raises every logit to within this of the row's largest.
 _SOFTMAX_REACH = 64.0
+_STRIDE_FLAG = "FLAGS_use_stride_kernel"
 
 
 def _is_fp8(tensor: Tensor) -> bool:
     return _FP8 is not None and bool(tensor.dtype == _FP8)
 
 
-def _bytes_as_fp8(tensor: Tensor) -> Tensor:
-    """Paddle reads no fp8 array, and its cast turns NaN into 448. Only a view keeps every bit."""
-    flag = "FLAGS_use_stride_kernel"
-    before = paddle.get_flags(flag)
-    if before[flag]:
-        return tensor.view(_FP8)
-    paddle.set_flags({flag: True})
+def _has_views() -> bool:
+    """Whether slices share memory. Devices without stride kernels switch that off, and get copies."""
+    return bool(paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG])
+
+
+def _reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
+    """The same memory as another dtype of its width, for kernels that move values but lack their dtype."""
+    if _has_views():
+        return tensor.view(dtype)
+    # This view changes no stride, so it is safe on any device, but Paddle offers it only under the flag.
+    paddle.set_flags({_STRIDE_FLAG: True})
     try:
-        return tensor.view(_FP8)
+        return tensor.view(dtype)
     finally:
-        paddle.set_flags(before)
+        paddle.set_flags({_STRIDE_FLAG: False})
 
 
-def _take_as_other_dtype(tensor: Tensor, index: Tensor) -> Tensor:
+def _assignable(tensor: Tensor) -> Tensor:
+    """The same memory, outside autograd and in a dtype that item assignment takes."""
+    return _reinterpret(tensor.detach(), paddle.int8) if _is_fp8(tensor) else tensor.detach()
+
+
+def _take_reinterpreted(tensor: Tensor, index: Tensor) -> Tensor:
     packed = tensor if tensor.is_contiguous() else paddle.assign(tensor)
     if tensor.dtype == paddle.float16:
-        return paddle.index_select(packed.view(paddle.bfloat16), index).view(tensor.dtype)
-    return paddle.gather(packed.view(paddle.uint8), index).view(tensor.dtype)
+        return _reinterpret(paddle.index_select(_reinterpret(packed, paddle.bfloat16), index), tensor.dtype)
+    return _reinterpret(paddle.gather(_reinterpret(packed, paddle.uint8), index), tensor.dtype)
+
+
+def _working_take(tensor: Tensor, index: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    takes: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (paddle.index_select, paddle.gather)
+    for take in takes:
+        with suppress(RuntimeError):  # no kernel for this dtype
+            take(tensor, index)
+            return take
+    return _take_reinterpreted
 
 
 @functools.cache
@@ -126,28 +144,17 @@ class PaddleFramework(Framework):
         return tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        if 0 in target.shape:
-            return
-        if not _is_fp8(target):
-            target.detach()[...] = source
-        elif self._has_views(target):
-            target.detach().view(paddle.int8)[...] = source.view(paddle.int8)
-        else:
-            target.detach().copy_(source, False)
+        if 0 not in target.shape:
+            _assignable(target)[...] = _assignable(source)
 
-    def _has_views(self, tensor: Tensor) -> bool:
-        """Whether slices share memory. They are copies on a device without stride kernels."""
-        return self.pointer(tensor[:1]) == self.pointer(tensor)
+    def get_rows(self, tensor: Tensor, part: slice) -> Tensor:
+        if _is_fp8(tensor) and not _has_views():
+            return _reinterpret(_assignable(tensor)[part], _FP8)
+        return tensor[part]
 
     def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
-        target, stop = target.detach(), start + source.shape[0]
-        if self._has_views(target):
-            self.copy_into(target[start:stop], source)
-        elif _is_fp8(target):
-            pieces = (target[:start], source, target[stop:])
-            self.copy_into(target, self.concat([piece for piece in pieces if piece.shape[0]]))
-        else:
-            target[start:stop] = source
+        if 0 not in source.shape:
+            _assignable(target)[start : start + source.shape[0]] = _assignable(source)
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -156,8 +163,7 @@ class PaddleFramework(Framework):
         name, place = array.dtype.name, paddle_devices.place_of(device)
         array = np.require(array, requirements=["C"])
         if name == "float8_e4m3fn":
-            on_host = _bytes_as_fp8(paddle.to_tensor(array.view("uint8"), place=paddle.CPUPlace()))
-            return on_host if device == CPU else on_host._copy_to(place, True)
+            return _reinterpret(paddle.to_tensor(array.view("uint8"), place=place), _DTYPES[name])
         return paddle.to_tensor(array.view("uint16") if name == "bfloat16" else array, place=place)
 
     def to_numpy(self, tensor: Tensor) -> Any:
@@ -186,21 +192,8 @@ class PaddleFramework(Framework):
             return self.empty(shape, self.dtype(tensor), tensor)
         key, index = (self.dtype(tensor), self.device(tensor)), index.reshape([-1])
         if key not in self._take_for:
-            for take in (paddle.index_select, paddle.gather, _take_as_other_dtype, operator.getitem):
-                try:
-                    taken = take(tensor, index)
-                except RuntimeError as error:
-                    if "(NotFound)" not in str(error):
-                        raise
-                else:
-                    self._take_for[key] = take
-                    return taken.reshape(shape)
-            self._take_for[key] = self._take_on_host
+            self._take_for[key] = _working_take(self.empty([1], key[0], tensor), self.zeros([1], "int32", tensor))
         return self._take_for[key](tensor, index).reshape(shape)
-
-    def _take_on_host(self, tensor: Tensor, index: Tensor) -> Tensor:
-        """The last resort, as it is Paddle's own for a kernel that a device lacks."""
-        return self.from_numpy(self.to_numpy(tensor)[index.numpy()], self.device(tensor))
 
     def where(self, mask: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
         dtype = self.dtype(chosen)
@@ -212,6 +205,9 @@ class PaddleFramework(Framework):
         shape = list(np.broadcast_shapes(*(tuple(operand.shape) for operand in operands)))
         expanded = [t if list(t.shape) == shape else paddle.expand(t, shape) for t in operands]
         return self.cast(paddle.where(*expanded), dtype)
+
+    def abs(self, tensor: Tensor) -> Tensor:
+        return paddle.abs(tensor)
 
     def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:
         # paddle.clip would put the finite range in place of a missing bound.
@@ -255,7 +251,8 @@ class PaddleFramework(Framework):
         return self.cast(paddle.cumsum(tensor, -1), "int32")
 
     def can_sort(self, like: Tensor) -> bool:
-        return _HAS_STABLE_SORT and not like.place.is_custom_place()
+        # On a GPU it sorts a single row with Thrust, which waits for the host.
+        return _HAS_STABLE_SORT and not like.place.is_custom_place() and not self.is_capturing(self.device(like))
 
     def argsort(self, tensor: Tensor) -> Tensor:
         return self.cast(paddle.argsort(tensor, -1, stable=True), "int32")

@@ -39,6 +39,12 @@ def _shortens_float32(tensor: Tensor) -> bool:
     return backend.matmul.fp32_precision not in ("ieee", "none")
 
 
+def _multiplies_in_float32(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.float16 and tensor.is_cuda:
+        return bool(_RELEASE >= (2, 7) and torch.backends.cuda.matmul.allow_fp16_accumulation)
+    return bool(tensor.dtype == torch.float32 or tensor.is_cpu)
+
+
 def _as_bytes(tensor: Tensor) -> Tensor:
     """Many devices have no indexing kernels for fp8."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
@@ -151,7 +157,7 @@ class TorchFramework(Framework):
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         multiply, b = torch.mm if a.ndim == 2 else torch.bmm, b.mT if transpose_b else b
-        if a.dtype == torch.float32 or a.is_cpu:
+        if _multiplies_in_float32(a):
             # The setting is process-wide, so switching it off here would race with other threads.
             wide = torch.float64 if _shortens_float32(a) else torch.float32
             return multiply(a.to(wide), b.to(wide)).float()
@@ -161,7 +167,7 @@ class TorchFramework(Framework):
         return multiply(a, b).float()
 
     def matmul_keeps_float32(self, a: Tensor) -> bool:
-        if a.dtype == torch.float32 or a.is_cpu:
+        if _multiplies_in_float32(a):
             return True
         return _RELEASE >= (2, 8) and _nvidia_generation(self.device(a)) >= 8
 
