@@ -1,5 +1,8 @@
 """One set of Mixture-of-Experts ops for every accelerator and framework."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from moe_hal._config import Activation, Permuted, RouterConfig, Routing
 from moe_hal._dispatch import Explanation
 from moe_hal._errors import FallbackWarning, UnsupportedError
@@ -33,3 +36,10 @@ __all__ = [
     "unpermute",
     "warmup",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """Lets `moe_hal.parallel` and its like work with no import of their own, and cost nothing until used."""
+    if name in ("parallel", "rl", "testing"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

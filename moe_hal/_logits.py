@@ -17,6 +17,7 @@ def logits_of(fw: Framework, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
     if x.shape[0] == 0:
         return fw.zeros((0, weight.shape[0]), "float32", x)
     with fw.plain_arithmetic(x):
-        x, weight = fw.cast(x, "float32"), fw.cast(weight, "float32")
+        if x.dtype != weight.dtype or not fw.matmul_keeps_float32(x):
+            x, weight = fw.cast(x, "float32"), fw.cast(weight, "float32")
         logits = fw.matmul(x, weight, transpose_b=True)
         return logits if bias is None else logits + fw.cast(bias, "float32")

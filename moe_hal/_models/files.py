@@ -37,8 +37,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_JSON_BYTES:
         raise ValueError(f"{path} has {path.stat().st_size} bytes; expected at most {_MAX_JSON_BYTES}")
     refuse_lfs_pointer(path)
+    raw = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
+        # Every value that matters is ASCII, so a path saved in a Windows code page need not stop the load.
+        content = json.loads(raw.decode(json.detect_encoding(raw), "replace"))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -55,10 +55,13 @@ class ModuleBase(LayerForward):
         """As a buffer if it keeps its dtype, and otherwise as a frozen parameter."""
         raise NotImplementedError
 
+    def _tensor(self, name: str) -> Tensor:
+        return getattr(self, name)
+
     def _held(self, prefix: str, form: tuple[Any, ...] | None) -> ExpertWeights | None:
         if form is None:
             return None
-        return hold_weights(*[getattr(self, prefix + name) for name in TENSOR_FIELDS], *form)
+        return hold_weights(*[self._tensor(prefix + name) for name in TENSOR_FIELDS], *form)
 
     @property
     def weights(self) -> ExpertWeights | None:  # type: ignore[override]

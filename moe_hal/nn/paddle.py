@@ -8,24 +8,36 @@ from typing import Any
 import paddle
 
 from moe_hal._frameworks import Tensor
+from moe_hal._frameworks.paddle_adapter import ADAPTER
 from moe_hal._layer import MoELayer
 from moe_hal.nn._base import ModuleBase
 
 __all__ = ["MoE"]
+
+_FP8 = "float8_e4m3fn"
 
 
 class MoE(ModuleBase, paddle.nn.Layer):  # type: ignore[misc]
     """Shares `layer`'s memory, and is called like it. Its parameters are frozen.
 
     The selection bias, quantised weights and their scales are buffers, which `.to(dtype=...)` and
-    `paddle.amp.decorate` leave alone.
+    `paddle.amp.decorate` leave alone. FP8 buffers hold their bits as int8, because that is how
+    `paddle.load` returns them.
     """
 
     def __init__(self, layer: MoELayer) -> None:
         super().__init__()
+        self._fp8_names: set[str] = set()
         self._adopt(layer, "paddle")
 
+    def _tensor(self, name: str) -> Tensor:
+        tensor = getattr(self, name)
+        return tensor.view(paddle.float8_e4m3fn) if name in self._fp8_names else tensor
+
     def _register(self, name: str, tensor: Tensor, keeps_dtype: bool) -> None:
+        if ADAPTER.dtype(tensor) == _FP8:
+            self._fp8_names.add(name)
+            tensor = tensor.view("int8")
         if keeps_dtype:
             self.register_buffer(name, tensor)
             return

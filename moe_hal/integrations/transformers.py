@@ -1,0 +1,133 @@
+"""Runs a transformers model's routed experts through moe_hal, on the model's own weights.
+
+from moe_hal.integrations.transformers import register
+
+register()
+model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="moe_hal")
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from moe_hal._config import Activation
+from moe_hal._errors import UnsupportedError
+from moe_hal._frameworks import Tensor
+from moe_hal._ops import experts, grouped_gemm, permute, swiglu, unpermute
+from moe_hal._tensor_checks import FP8_BLOCK
+from moe_hal._weights_holder import hold_weights
+
+__all__ = ["register"]
+
+_KIND_OF_ACT_FN = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+_ACTIVATION_OF_ACT_FN = {name: Activation(kind) for name, kind in _KIND_OF_ACT_FN.items()}
+_VERDICT = "_moe_hal_gate"
+
+
+def register() -> None:
+    """Make `experts_implementation="moe_hal"` available. Calling it again does no harm."""
+    try:
+        moe = importlib.import_module("transformers.integrations.moe")
+        fp8 = importlib.import_module("transformers.integrations.finegrained_fp8")
+        plain_registry, fp8_registry = moe.ALL_EXPERTS_FUNCTIONS, fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"moe_hal's integration needs transformers 5.17 or later: {error}") from error
+    plain_registry.register("moe_hal", functools.partial(_forward, moe._default_apply_gate, _no_scales))
+    fp8_registry.register("moe_hal", functools.partial(_forward, moe._default_apply_gate, _fp8_scales))
+
+
+def _no_scales(module: Any, first: str) -> tuple[Tensor, Tensor, bool]:
+    return None, None, False
+
+
+def _fp8_scales(module: Any, first: str) -> tuple[Tensor, Tensor, bool]:
+    """Both projections' scales, and whether activation scales are powers of two."""
+    down = module.down_proj
+    if (
+        down.dtype != torch.float8_e4m3fn
+        or tuple(module.block_size or ()) != (FP8_BLOCK, FP8_BLOCK)
+        or module.activation_scheme != "dynamic"
+        or down.shape[2] % FP8_BLOCK  # gate and up are blocked separately, and padding them would be a copy
+    ):
+        raise UnsupportedError(
+            f"{type(module).__name__} holds {down.dtype} in blocks of {module.block_size}, with "
+            f"{module.activation_scheme} activation scales and I = {down.shape[2]}; moe_hal needs float8_e4m3fn in "
+            f"blocks of {FP8_BLOCK}x{FP8_BLOCK}, dynamic scales, and a multiple of {FP8_BLOCK} for I"
+        )
+    scales = getattr(module, f"{first}_scale_inv"), module.down_proj_scale_inv
+    return scales[0].detach().float(), scales[1].detach().float(), scales[1].element_size() == 1
+
+
+def _gate_matches(module: Any, activation: Activation) -> bool:
+    """Whether the module's own gate computes `activation`, on values that reach past any clamp or soft cap."""
+    generator = torch.Generator().manual_seed(0)
+    width = module.gate_up_proj.shape[2 if getattr(module, "is_transposed", False) else 1]
+    sizes = torch.logspace(-1, 3, 32, dtype=torch.float32, device="cpu")[:, None]
+    values = torch.randn(32, width, generator=generator, dtype=torch.float32, device="cpu") * sizes
+    interleaved = not getattr(module, "is_concatenated", True)
+    ours = swiglu(values, activation=activation, interleaved=interleaved, backend="composite")
+    try:
+        return bool(torch.allclose(module._apply_gate(values), ours, rtol=1e-4, atol=1e-3))
+    except RuntimeError:  # it has parameters of its own, on another device
+        return False
+
+
+def _fused_activation(module: Any, default_gate: Any) -> Activation | None:
+    """The activation that equals the module's gate, or None if it must run the gate itself."""
+    if not module.has_gate:
+        return None
+    activation = _ACTIVATION_OF_ACT_FN.get(type(getattr(module, "act_fn", None)).__name__)
+    if type(module)._apply_gate is default_gate and "_apply_gate" not in module.__dict__:
+        return activation if getattr(module, "is_concatenated", True) else None
+
+    # Models override the gate freely, so a guess from its attributes is tried out, once.
+    clamp = getattr(module, "alpha", None), getattr(module, "limit", None)
+    verdict = getattr(module, _VERDICT, None)
+    if verdict is None or verdict[0] != clamp:
+        if torch.compiler.is_compiling():
+            return None
+        if all(isinstance(value, int | float) and 0 <= value < 1e30 for value in clamp):
+            activation = Activation("clamped_silu", *clamp)  # type: ignore[arg-type]
+        verdict = clamp, activation if activation and _gate_matches(module, activation) else None
+        setattr(module, _VERDICT, verdict)
+    found: Activation | None = verdict[1]
+    return found
+
+
+def _forward(
+    default_gate: Any, scales_of: Any, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if getattr(module, "has_post_expert_norm", False):
+        raise UnsupportedError(f"{type(module).__name__} normalises each expert's output, which moe_hal cannot do")
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, first), module.down_proj
+    if hasattr(down, "to_local"):
+        raise UnsupportedError(f"{type(module).__name__} holds DTensors; moe_hal needs each rank's plain tensors")
+    up_bias, down_bias = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    up_scale, down_scale, power_of_two = scales_of(module, first)
+    layout = "in_out" if getattr(module, "is_transposed", False) else "out_in"
+    # Under autocast the hidden states can arrive in another dtype than the weights.
+    x = hidden_states if up_scale is not None or hidden_states.dtype == down.dtype else hidden_states.to(down.dtype)
+
+    activation = _fused_activation(module, default_gate)
+    if activation is not None:
+        form = layout, not getattr(module, "is_concatenated", True), power_of_two, activation
+        weights = hold_weights(up, down, up_bias, down_bias, up_scale, down_scale, *form)
+        y = experts(x, (top_k_weights, top_k_index), weights)
+    else:
+        gemm = functools.partial(grouped_gemm, layout=layout, power_of_two_scales=power_of_two)
+        rows, offsets, row_of = permute(x, top_k_index, down.shape[0])
+        rows = gemm(rows, up, offsets, bias=up_bias, scale=up_scale)
+        rows = (module._apply_gate if module.has_gate else module.act_fn)(rows).to(x.dtype)
+        y = unpermute(gemm(rows, down, offsets, bias=down_bias, scale=down_scale), row_of, top_k_weights)
+    return y if x is hidden_states else y.to(hidden_states.dtype)

@@ -1,0 +1,73 @@
+"""Each family's layer, loaded from what transformers saves, against transformers' own block."""
+
+import json
+
+import pytest
+from tiny_models import HIDDEN, MODELS, moe_block, run_block, tiny_model, torch, transformers
+
+import moe_hal as mh
+from moe_hal.testing import assert_close, targets
+
+CPUS = targets(platform="cpu")
+
+
+def edit_config(folder, edit):
+    path = folder / "config.json"
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_layer_matches_the_block(name, tmp_path):
+    model = tiny_model(name)
+    x = torch.randn(2, 19, HIDDEN)
+    expected = run_block(moe_block(model, 1), x).numpy()
+    model.save_pretrained(tmp_path / "published", max_shard_size="100KB")
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert (tmp_path / "published" / "model.safetensors.index.json").exists()
+
+    for folder in tmp_path.iterdir():
+        if name.endswith("kimi"):  # transformers runs Kimi-K2 with DeepSeek-V3's classes
+            edit_config(folder, lambda config: config | {"model_type": "kimi_k2"})
+        for target in CPUS:
+            layer = mh.MoELayer.from_pretrained(folder, layer=1, framework=target.framework, device="cpu")
+            assert_close(layer(target.tensor(x.numpy())), expected)
+    assert mh.RouterConfig.from_model_config(model.config) == layer.config
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "ernie4_5_moe", "llama4_text", "qwen3_moe"])
+def test_a_layer_that_transformers_builds_dense_is_refused(name, tmp_path):
+    model = tiny_model(name)
+    assert not hasattr(moe_block(model, 0), "experts")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"layer 0 is dense; .* MoE layers: 1"):
+        mh.MoELayer.from_pretrained(tmp_path, layer=0)
+
+
+def test_llama4_with_its_vision_tower(tmp_path):
+    text = tiny_model("llama4_text")
+    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    vision |= dict(vision_output_dim=16, projector_input_dim=16, projector_output_dim=16)
+    config = transformers.Llama4Config(text_config=text.config.to_dict(), vision_config=vision)
+    model = transformers.Llama4ForConditionalGeneration(config)
+    model.language_model.load_state_dict(text.state_dict())
+    model.save_pretrained(tmp_path)
+    x = torch.randn(1, 19, HIDDEN)
+    assert_close(mh.MoELayer.from_pretrained(tmp_path, 1)(x.numpy()), run_block(moe_block(text, 1), x))
+
+
+def test_a_key_that_transformers_ignores_is_ignored_with_a_warning(tmp_path):
+    model = tiny_model("deepseek_v2")
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config | {"norm_topk_prob": True})
+    with pytest.warns(UserWarning, match="norm_topk_prob is True"):
+        layer = mh.MoELayer.from_pretrained(tmp_path, 1)
+    x = torch.randn(1, 19, HIDDEN)
+    assert_close(layer(x.numpy()), run_block(moe_block(model, 1), x))
+
+
+@pytest.mark.parametrize("model_type", sorted({name.partition("-")[0] for name in MODELS}))
+def test_absent_keys_get_the_defaults_of_transformers(model_type):
+    needed = {"moe_k": 3} if model_type == "ernie4_5_moe" else {"num_experts_per_tok": 3}
+    full = transformers.AutoConfig.for_model(model_type, **needed)
+    bare = {"model_type": model_type, **needed}
+    assert mh.RouterConfig.from_model_config(bare) == mh.RouterConfig.from_model_config(full)
