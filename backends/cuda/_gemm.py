@@ -1,0 +1,75 @@
+"""Launches a grouped GEMM on one of three engines: "wgmma" (Hopper), "mma" (sm_80 on) or "simt" (no tensor cores)."""
+
+from __future__ import annotations
+
+from moe_hal._frameworks import ITEM_SIZE
+from moe_hal.backends.cuda import _driver, _tiling
+from moe_hal.backends.cuda._driver import Gpu, TensorLayout
+from moe_hal.backends.cuda._operands import ceil_div
+from moe_hal.backends.cuda._program import Launch
+from moe_hal.backends.cuda._projection import Projection
+from moe_hal.backends.cuda._sort import most_tiles, too_many_experts
+from moe_hal.backends.cuda._wgmma import wgmma_header
+
+ENGINES = ("wgmma", "mma", "simt")
+_PARAMS = "128s128sPPPqPPPPPPPI"
+
+
+def engine_objection(engine: str, gpu: Gpu, projection: Projection) -> str | None:
+    if reason := too_many_experts(projection.experts):
+        return reason
+    if engine == "wgmma" and not gpu.is_hopper:
+        return f"the GPU is sm_{gpu.capability}, and wgmma needs sm_90"
+    if engine != "wgmma" and projection.fp8:
+        return "it has no FP8 arithmetic"
+    if engine == "simt":
+        return None
+    if projection.dtype == "float32":
+        return "tensor cores would round fp32 activations"
+    return projection.objection_to_vectors()
+
+
+def _weight_layout(projection: Projection, l2_promotion: int) -> TensorLayout:
+    (experts, outputs, inputs), item = projection.sizes, projection.item_size
+    strides = (projection.row_stride * item, projection.strides[0] * item)
+    if projection.transposed:
+        return TensorLayout(item, (outputs, inputs, experts), strides, (64, 128 // item), l2_promotion)
+    return TensorLayout(item, (inputs, outputs, experts), strides, (128 // item, 64), l2_promotion)
+
+
+class Gemm:
+    """Multiplies up to `rows` sorted rows. `second` marks a launch that directly follows another on its schedule."""
+
+    def __init__(
+        self, gpu: Gpu, engine: str, projection: Projection, rows: int, input_stride: int, second: bool = False
+    ) -> None:
+        choose = {"wgmma": _tiling.wgmma_tiling, "mma": _tiling.mma_tiling, "simt": _tiling.simt_tiling}[engine]
+        tiling = choose(projection, rows / projection.experts)
+        self.gpu, self.tile_rows, self.input_stride = gpu, tiling.tile_rows, input_stride
+        self.weight_layout: TensorLayout | None = None
+        self.input_layout: TensorLayout | None = None
+
+        jobs = most_tiles(rows, projection.experts, tiling.tile_rows) * ceil_div(
+            projection.outputs, 128 * tiling.warpgroups
+        )
+        constants = {**projection.constants(), **{name.upper(): value for name, value in vars(tiling).items()}}
+        threads, shared, generated = 256, 0, {}
+        if engine == "mma":
+            threads, shared = 128 * tiling.warpgroups, tiling.stages * tiling.stage_bytes(projection)
+        elif engine == "wgmma":
+            threads, shared = 128 * (tiling.warpgroups + 1), tiling.hopper_shared_bytes(projection)
+            jobs = min(jobs, gpu.sm_count * tiling.blocks_per_sm)
+            operands = projection.weight_dtype if projection.fp8 else projection.dtype
+            generated["wgmma.cuh"] = wgmma_header(operands, tiling.tile_rows)
+            self.weight_layout = _weight_layout(projection, tiling.l2_promotion)
+            if not tiling.gather:
+                item, strides = ITEM_SIZE[projection.dtype], (input_stride, input_stride * rows)
+                self.input_layout = TensorLayout(item, (projection.inputs, rows, 1), strides, (128 // item, 16))
+        constants |= {"SECOND": second, "SHARED_BYTES": shared}
+        self.launch = Launch(gpu, f"gemm_{engine}.cu:gemm", _PARAMS, constants, jobs, threads, shared, generated)
+
+    def __call__(self, stream: int, projection: tuple[int, ...], rows: int, *pointers: int) -> None:
+        """The arguments are the fields of gemm_params.cuh, from `projection` to `output_scales`."""
+        weight_map = _driver.tensor_map(self.gpu, self.weight_layout, projection[0]) if self.weight_layout else b""
+        input_map = _driver.tensor_map(self.gpu, self.input_layout, rows) if self.input_layout else b""
+        self.launch(stream, weight_map, input_map, *projection, rows, *pointers, self.input_stride)

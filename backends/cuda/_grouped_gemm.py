@@ -1,0 +1,59 @@
+"""`grouped_gemm`."""
+
+from __future__ import annotations
+
+import functools
+
+from moe_hal.backends.cuda import _row_launches
+from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda._gemm import ENGINES, Gemm, engine_objection
+from moe_hal.backends.cuda._operands import Packed, Rows, Runner, Scratch, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._program import load
+from moe_hal.backends.cuda._projection import projection_of
+from moe_hal.backends.cuda._sort import ScheduleOffsets, schedule_bytes
+from moe_hal.plugin import GroupedGemmCall, Tensor
+
+
+def _objection(engine: str, call: GroupedGemmCall, gpu: Gpu) -> str | None:
+    return engine_objection(engine, gpu, projection_of(call))
+
+
+def _prepare(engine: str, call: GroupedGemmCall) -> Runner:
+    fw, gpu, device, projection = call.fw, gpu_of(call), call.fw.device(call.rows), projection_of(call)
+    source, starts = Rows(fw, call.rows, must_align=engine != "simt"), Packed(fw, call.offsets)
+    biases, scales = Packed(fw, call.bias), Packed(fw, call.scale)
+    count, (experts, outputs, inputs), dtype = call.rows.shape[0], projection.sizes, projection.dtype
+
+    gemm = Gemm(gpu, engine, projection, count, inputs if projection.fp8 else source.stride_bytes)
+    schedule = ScheduleOffsets(gpu, experts, count, gemm.tile_rows)
+    vector = 16 // source.item_size if outputs * source.item_size % 16 == 0 else 1
+    zero = _row_launches.zero_unused_rows(gpu, dtype, count, outputs, vector)
+    quantize = _row_launches.quantize(gpu, dtype, count, inputs, call.power_of_two_scales)
+    load([schedule.launch, zero, gemm.launch, *([quantize] if projection.fp8 else [])])
+
+    layout = Scratch()
+    bounds_at, schedule_at = layout.take(8), layout.take(schedule_bytes(count, experts, gemm.tile_rows))
+    fp8_at = layout.take(count * inputs * projection.fp8)
+    fp8_scales_at = layout.take(_row_launches.fp8_scale_bytes(count, inputs) * projection.fp8)
+
+    def run(call: GroupedGemmCall) -> Tensor:
+        rows, offsets = source.of(call.rows), starts.of(call.offsets)
+        bias, scale = biases.of(call.bias), scales.of(call.scale)
+        out, scratch = fw.empty((count, outputs), dtype, rows), fw.empty((layout.size,), "uint8", rows)
+        stream, base, operand = fw.stream(device), fw.pointer(scratch), fw.pointer(rows)
+        schedule(stream, fw.pointer(offsets), starts.tag, base + bounds_at, base + schedule_at)
+        zero(stream, 0, 0, 0, base + bounds_at, fw.pointer(out), count)
+        if projection.fp8:
+            quantize(stream, operand, source.stride, base + fp8_at, base + fp8_scales_at, count)
+            operand = base + fp8_at
+        weights = fw.pointer(call.weights), scales.pointer(scale), biases.pointer(bias), biases.tag
+        gemm(stream, weights, operand, base + fp8_scales_at, 0, 0, base + schedule_at, fw.pointer(out), 0)
+        return out
+
+    return run
+
+
+KERNELS = [
+    cuda_kernel("grouped_gemm", engine, functools.partial(_prepare, engine), functools.partial(_objection, engine))
+    for engine in ENGINES
+]

@@ -1,0 +1,98 @@
+"""How framework tensors reach a kernel. Each choice is made once per call signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from moe_hal._calls import Call, lead_tensor
+from moe_hal._frameworks import ITEM_SIZE
+from moe_hal.backends.cuda import _driver
+from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.plugin import Framework, Kernel, KernelUnavailable, Tensor
+
+Runner = Callable[[Any], Any]
+
+FLOAT_KINDS = {"float32": 0, "bfloat16": 1, "float16": 2, "float64": 3}  # Floats::Kind
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def gpu_of(call: Call) -> Gpu:
+    return _driver.gpu_numbered(call.fw.device(lead_tensor(call)).ordinal)
+
+
+def cuda_kernel(
+    op: str,
+    name: str,
+    prepare: Callable[[Any], Runner],
+    objection: Callable[[Any, Gpu], str | None] = lambda call, gpu: None,
+) -> Kernel:
+    def full_objection(call: Call) -> str | None:
+        try:
+            gpu = gpu_of(call)
+        except KernelUnavailable:
+            return None  # `prepare` meets it again, and there it becomes the warning that says what to install
+        return f"the GPU is sm_{gpu.capability}, older than sm_80" if gpu.capability < 80 else objection(call, gpu)
+
+    return Kernel(op, name, objection=full_objection, prepare=prepare, frameworks=("paddle", "torch"))
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Rows:
+    """A 2-D tensor that a kernel reads by rows. `of` gives the tensor itself if it can, and otherwise a copy.
+
+    Keep what `of` returns until the kernel is enqueued: the allocator may hand a freed copy's memory out again.
+    """
+
+    def __init__(self, fw: Framework, tensor: Tensor, must_align: bool = False) -> None:
+        (count, width), (stride, step) = tensor.shape, fw.strides(tensor)
+        self.dtype = fw.dtype(tensor)
+        self.item_size = ITEM_SIZE[self.dtype]
+        self.width, self.stride = int(width), int(stride if count > 1 else width)
+        self.aligned = (fw.pointer(tensor) | self.stride_bytes) % 16 == 0
+        self.of: Callable[[Tensor], Tensor] = _unchanged
+        if (
+            step != 1
+            or not self.width <= self.stride < (1 << 32) // self.item_size
+            or (must_align and not self.aligned)
+        ):
+            self.of, self.stride = fw.clone, self.width
+            self.aligned = self.stride_bytes % 16 == 0
+
+    @property
+    def stride_bytes(self) -> int:
+        return self.stride * self.item_size
+
+    def vector(self, width: int) -> int:
+        """The elements that a thread can move at once, where `width` elements follow each other."""
+        return 16 // self.item_size if self.aligned and width * self.item_size % 16 == 0 else 1
+
+
+class Packed:
+    """A small optional tensor that a kernel reads flat: `Indices` or `Floats`, whose second field is `tag`."""
+
+    def __init__(self, fw: Framework, tensor: Tensor | None) -> None:
+        dtype = "float32" if tensor is None else fw.dtype(tensor)
+        self.item_size = ITEM_SIZE[dtype]
+        self.tag = FLOAT_KINDS.get(dtype, self.item_size)
+        self.of: Callable[[Tensor], Tensor] = _unchanged if tensor is None or fw.is_contiguous(tensor) else fw.clone
+        self.pointer: Callable[[Tensor], int] = (lambda _: 0) if tensor is None else fw.pointer
+
+
+class Scratch:
+    """Lays out the regions of one allocation, so that a call asks the framework for memory once."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.size = start
+
+    def take(self, size: int) -> int:
+        """Returns the region's offset."""
+        offset = ceil_div(self.size, 256) * 256
+        self.size = offset + size
+        return offset

@@ -1,0 +1,54 @@
+"""Launches of the memory-bound kernels, in which a thread has a few neighbouring elements of one row."""
+
+from __future__ import annotations
+
+from moe_hal._config import Activation
+from moe_hal._tensor_checks import FP8_BLOCK
+from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda._operands import ceil_div
+from moe_hal.backends.cuda._program import Constants, Launch
+
+_THREADS = 256
+
+
+def activation_constants(activation: Activation | None) -> Constants:
+    given = activation or Activation()
+    kind = given.kind if activation else "none"
+    return {"ACTIVATION": f"Activation::{kind}", "ALPHA": given.alpha, "LIMIT": given.limit}
+
+
+def _launch(
+    gpu: Gpu, entry: str, params: str, dtype: str, width: int, vector: int, threads: int, **more: int | float | str
+) -> Launch:
+    constants = {"T": dtype, "WIDTH": width, "VECTOR": vector, "THREADS": _THREADS, **more}
+    return Launch(gpu, entry, params, constants, ceil_div(threads, _THREADS), _THREADS)
+
+
+def gather_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int) -> Launch:
+    return _launch(gpu, "permute.cu:gather_rows", "PqPPPq", dtype, width, vector, rows * width // vector)
+
+
+def zero_unused_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int) -> Launch:
+    threads = min(rows * width // vector, 2 * gpu.sm_count * _THREADS)
+    return _launch(gpu, "permute.cu:zero_unused_rows", "PqPPPq", dtype, width, vector, threads)
+
+
+def unpermute(gpu: Gpu, dtype: str, tokens: int, width: int, vector: int, top_k: int, weighted: bool) -> Launch:
+    entry, threads = "unpermute.cu:unpermute", tokens * width // vector
+    return _launch(gpu, entry, "PqPqPqPii", dtype, width, vector, threads, TOP_K=top_k, WEIGHTED=weighted)
+
+
+def swiglu(
+    gpu: Gpu, dtype: str, rows: int, width: int, vector: int, activation: Activation, interleaved: bool
+) -> Launch:
+    options = {**activation_constants(activation), "INTERLEAVED": interleaved}
+    return _launch(gpu, "swiglu.cu:swiglu", "PqPqPq", dtype, width, vector, rows * width // vector, **options)
+
+
+def quantize(gpu: Gpu, dtype: str, rows: int, width: int, power_of_two: bool) -> Launch:
+    threads = rows * ceil_div(width, FP8_BLOCK) * FP8_BLOCK // 16
+    return _launch(gpu, "quantize.cu:quantize", "PqPPq", dtype, width, 16, threads, POWER_OF_TWO_SCALES=power_of_two)
+
+
+def fp8_scale_bytes(rows: int, width: int) -> int:
+    return 4 * rows * ceil_div(width, FP8_BLOCK)

@@ -1,0 +1,63 @@
+"""Chooses a GEMM's tile from the weights' format and the rows per expert. Nothing here names a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from moe_hal.backends.cuda._projection import Projection
+
+_HOPPER_SHARED = 227 * 1024  # per SM, less the 1 KB that each block reserves
+_PORTABLE_SHARED = 99 * 1024  # what every card from sm_80 on gives one block
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """csrc/cuda/gemm_tile.cuh explains the terms."""
+
+    tile_rows: int
+    warpgroups: int = 1
+    slabs: int = 1
+    stages: int = 0
+    blocks_per_sm: int = 1
+    gather: bool = True
+    stream_weights: bool = False
+    overlap_steps: bool = True
+    l2_promotion: int = 128
+    producer_registers: int = 56
+    early_scales: int = 2
+
+    def stage_bytes(self, projection: Projection) -> int:
+        per_token = 256 if projection.int8 else 132 if projection.fp8 else 128
+        return self.slabs * (self.warpgroups * 128 * 128 + self.tile_rows * per_token)
+
+    def hopper_shared_bytes(self, projection: Projection) -> int:
+        epilogue, rings = self.warpgroups * 2 * 16 * 144, 16 * self.stages + 64
+        return self.stages * self.stage_bytes(projection) + epilogue + rings
+
+
+def fill_stages(tiling: Tiling, projection: Projection) -> Tiling:
+    room = (_HOPPER_SHARED + 1024) // tiling.blocks_per_sm - 1024 - tiling.hopper_shared_bytes(projection)
+    return replace(tiling, stages=room // (tiling.stage_bytes(projection) + 16))
+
+
+def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
+    """Both projections of a layer get the same `tile_rows`, since they share a schedule."""
+    if rows_per_expert <= 16:
+        warpgroups = 2 if projection.fp8 else 1
+        tiling = Tiling(32, warpgroups, 2 // warpgroups, stream_weights=True, overlap_steps=False)
+    elif rows_per_expert <= 72:
+        tiling = Tiling(96, 2, stream_weights=True)
+    else:
+        tiling = Tiling(128 if projection.item_size == 1 else 176, 2)
+    if projection.fp8:
+        tiling = replace(tiling, producer_registers=40)
+    return fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
+
+
+def mma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
+    tiling = Tiling(32 if rows_per_expert <= 24 else 64 if projection.int8 else 128)
+    return replace(tiling, stages=min(4, _PORTABLE_SHARED // tiling.stage_bytes(projection)))
+
+
+def simt_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
+    return Tiling(16 if rows_per_expert <= 16 else 64)

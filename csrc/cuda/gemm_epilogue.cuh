@@ -1,0 +1,109 @@
+// Turns a job's accumulators into result rows: scales, biases, the activation, the routing weight and, for
+// FP8, requantisation. Tokens are columns in the accumulators, so pieces of 16 tokens are transposed through
+// shared memory and leave as whole 128-byte lines.
+#pragma once
+#include "gemm_tile.cuh"
+
+constexpr bool REQUANTIZE = FP8 && GATED;
+// Warpgroups that share a piece. An FP8 scale spans the channels of two.
+constexpr int TEAM = REQUANTIZE ? 2 : 1;
+constexpr int PIECE_PITCH = TEAM * 128 + 16;  // the padding avoids bank conflicts
+constexpr int PIECE_BYTES = 16 * PIECE_PITCH;
+constexpr int EPILOGUE_BYTES = WARPGROUPS / TEAM * 2 * PIECE_BYTES;
+static_assert(WARPGROUPS % TEAM == 0);
+
+class Epilogue {
+  const Params& p;
+  const Seat seat;
+  const u32 buffers;
+  u32 current = 0;  // with two buffers in turn, a piece needs one barrier
+
+  // The channel, among the warpgroup's 64, of values 2h and 2h + 1 in each four.
+  INLINE int channel(int h) const {
+    const int row = seat.lane / 4;
+    return GATED && INTERLEAVED ? 32 * h + 8 * seat.warp + (Seat::PAIRED ? row : row / 2 + row % 2 * 4) : seat.row(h);
+  }
+
+  INLINE void stage_piece(const float (&v)[8]) const {
+    const u32 piece = buffers + current + seat.warpgroup % TEAM * 128;
+    if constexpr (__CUDA_ARCH__ >= 900 && !Seat::PAIRED && !(GATED && INTERLEAVED)) {
+      const int token = seat.lane % 8 + seat.lane / 16 * 8, first_channel = 16 * seat.warp + seat.lane / 8 % 2 * 8;
+      store_matrices_transposed(piece + token * PIECE_PITCH + 2 * first_channel, pack_pair<T>(v[0], v[1]),
+                                pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7]));
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const int token = i / 4 * 8 + seat.column() + i % 2;
+        store_shared_half(piece + token * PIECE_PITCH + 2 * channel(i / 2 % 2), from_float<T>(v[i]).bits);
+      }
+    }
+  }
+
+  INLINE void store_piece(const Job& job, int first_token, int first_channel, const float (&values)[8]) {
+    stage_piece(values);
+    sync_threads_at(1 + seat.warpgroup / TEAM, TEAM * 128);
+    const u32 thread = seat.warpgroup % TEAM * 128 + seat.warp * 32 + seat.lane;
+    const int token = thread / (TEAM * 8), offset = thread % (TEAM * 8) * 8, column = first_channel + offset;
+    const uint4 vector = load_shared_vector(buffers + current + token * PIECE_PITCH + 2 * offset);
+    current ^= PIECE_BYTES;
+
+    const i64 row = job.first_row + first_token + token;
+    const bool in_row = OUTPUTS % (128 * WARPGROUPS) == 0 || column < CHANNELS;
+    const bool wanted = in_row && first_token + token < job.rows;
+    if constexpr (REQUANTIZE) {
+      float rounded[8];
+      u32 packed[2];
+      unpack_vector<T>(in_row ? vector : uint4{}, rounded);
+      const float scale = quantize_block(rounded, packed);
+      if (wanted) *(uint2*)(p.output + row * CHANNELS + column) = {packed[0], packed[1]};
+      if (wanted && offset == 0) p.output_scales[row * ceil_div(CHANNELS, FP8_BLOCK) + column / FP8_BLOCK] = scale;
+    } else if (wanted) {
+      *(uint4*)((T*)p.output + row * CHANNELS + column) = vector;
+    }
+  }
+
+  // Interleaved weights put a gate and its up in the same block: in one thread, or in lanes four apart.
+  INLINE void pair_interleaved(float (&product)[2][8]) const {
+    float paired[2][8];
+    const bool odd = seat.lane / 4 % 2;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const float* own = product[i / 2 % 2] + i / 4 * 4 + i % 2;
+      const float other = Seat::PAIRED ? 0.0f : __shfl_xor_sync(ALL_LANES, odd ? own[0] : own[2], 4);
+      paired[0][i] = Seat::PAIRED || !odd ? own[0] : other;
+      paired[1][i] = Seat::PAIRED || odd ? own[2] : other;
+    }
+    UNROLL for (int i = 0; i < 16; ++i) product[i / 8][i % 8] = paired[i / 8][i % 8];
+  }
+
+ public:
+  INLINE Epilogue(const Params& p, const Seat& seat, u32 memory)
+      : p(p), seat(seat), buffers(memory + seat.warpgroup / TEAM * 2 * PIECE_BYTES) {}
+
+  INLINE void store(const Job& job, const Accumulators& acc) {
+    float bias[2][2], scale[2][2];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int output = seat.output(job, i / 2, i % 2);
+      bias[i / 2][i % 2] = p.projection.bias(job.expert, output);
+      scale[i / 2][i % 2] = INT8 ? p.projection.scale(job.expert, output, 0) : 1.0f;
+    }
+    const int first_channel = (job.weight_tile * WARPGROUPS + seat.warpgroup / TEAM * TEAM) * (GATED ? 64 : 128);
+
+    UNROLL for (int first = 0; first < TILE_ROWS; first += 16) {
+      if (first >= job.rows) break;
+      float product[2][8], weight[8];
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const int token = min(first + i / 4 * 8 + seat.column() + i % 2, job.rows - 1), h = i / 2 % 2;
+        weight[i] = NEEDS_ROUTING_WEIGHT ? p.row_weights[job.first_row + token] : 1.0f;
+        UNROLL for (int block = 0; block < 2; ++block) {
+          const float sum = acc[block][first / 2 + i];
+          product[block][i] = finish_product(INT8 ? sum * scale[block][h] : sum, bias[block][h], weight[i]);
+        }
+      }
+      if constexpr (GATED) {
+        if constexpr (INTERLEAVED) pair_interleaved(product);
+        UNROLL for (int i = 0; i < 8; ++i) product[0][i] = finish_gated(product[0][i], product[1][i], weight[i]);
+      }
+      store_piece(job, first, first_channel, product[0]);
+      if constexpr (!GATED) store_piece(job, first, first_channel + 64, product[1]);
+    }
+  }
+};

@@ -1,0 +1,167 @@
+// The producer half of the Hopper GEMM: one warp claims jobs and loads weights by TMA, and the rest of its
+// warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
+//
+// Config: GATHER (tokens come by cp.async, not TMA), SECOND (the previous kernel is a GEMM on the same
+// schedule), STREAM_WEIGHTS (each weight is likely read once), SHARED_BYTES.
+#pragma once
+#include "gemm_epilogue.cuh"
+
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
+constexpr int JOB_SLOTS = 2;
+constexpr int SLAB_SCALE_BYTES = FP8 ? TILE_ROWS * 4 : 0;
+static_assert(GATHER || !FP8, "token scales come with the gather");
+
+constexpr int EPILOGUE_AT = STAGES * STAGE_BYTES, SCALES_AT = EPILOGUE_AT + EPILOGUE_BYTES;
+constexpr int JOBS_AT = SCALES_AT + STAGES * SLABS * SLAB_SCALE_BYTES;
+constexpr int STAGE_BARRIERS_AT = JOBS_AT + JOB_SLOTS * sizeof(Job), JOB_BARRIERS_AT = STAGE_BARRIERS_AT + 16 * STAGES;
+static_assert(JOB_BARRIERS_AT + 16 * JOB_SLOTS <= SHARED_BYTES);
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+INLINE u32 shared_at(int offset) { return shared_address(shared_memory) + offset; }
+
+// One party's position in a ring whose slots each have a "full" and an "empty" barrier.
+template <int SLOTS, int BARRIERS_AT> struct Ring {
+  int slot = 0;
+  u32 lap = 0;
+
+  INLINE static void init(int fillers, int drainers) {
+    for (Ring ring; ring.lap == 0; ring.advance()) {
+      barrier_init(ring.full(), fillers);
+      barrier_init(ring.empty(), drainers);
+    }
+  }
+  INLINE u32 full() const { return shared_at(BARRIERS_AT + 16 * slot); }
+  INLINE u32 empty() const { return full() + 8; }
+  INLINE void wait_until_full() const { barrier_wait(full(), lap); }
+  INLINE void wait_until_empty() const { barrier_wait(empty(), lap ^ 1); }
+  // For a whole warp that has finished reading the slot.
+  INLINE void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier_arrive(empty());
+  }
+  INLINE void advance() {
+    if (++slot == SLOTS) slot = 0, lap ^= 1;
+  }
+};
+
+struct StageRing : Ring<STAGES, STAGE_BARRIERS_AT> {
+  INLINE u32 stage() const { return shared_at(slot * STAGE_BYTES); }
+  INLINE u32 token_scales(int slab) const { return shared_at(SCALES_AT + (slot * SLABS + slab) * SLAB_SCALE_BYTES); }
+};
+
+struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
+  INLINE Job& entry() const { return ((Job*)(shared_memory + JOBS_AT))[slot]; }
+
+  INLINE void put(const Job& job) {
+    wait_until_empty();
+    entry() = job;
+    barrier_arrive(full());
+    advance();
+  }
+  INLINE Job take() {
+    wait_until_full();
+    Job job = entry();
+    job.rows = __shfl_sync(ALL_LANES, job.rows, 0);  // shows the compiler that branches on it are uniform
+    release();
+    advance();
+    return job;
+  }
+};
+
+INLINE void init_rings() {
+  StageRing::init(1 + (GATHER ? TOKEN_WARPS * 32 : 1), CONSUMER_WARPS);
+  JobRing::init(1, CONSUMER_WARPS + TOKEN_WARPS);
+  fence_async_proxy();
+}
+
+// One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
+INLINE void load_weights(const Params& p) {
+  tma_prefetch_map(p.weight_map);
+  // The second GEMM's schedule and weights are ready before the first GEMM ends.
+  if constexpr (!SECOND) wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
+  const auto claim = [&] { return gridDim.x + atomicAdd(&p.schedule->claimed[SECOND], 1); };
+  const u64 policy = l2_policy<STREAM_WEIGHTS>();
+  const int tiles = p.schedule->tiles;
+  JobRing jobs;
+  StageRing ring;
+  for (u32 index = blockIdx.x;;) {
+    const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, tiles, index);
+    jobs.put(job);
+    if (job.rows == 0) return;
+    if constexpr (CLAIM_EARLY) index = claim();
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
+      UNROLL for (int i = 0; i < 2 * WARPGROUPS * SLABS; ++i) {
+        const int slab = i % SLABS, warpgroup = i / SLABS % WARPGROUPS, block = i / SLABS / WARPGROUPS;
+        const int input = (step * SLABS + slab) * SLAB_INPUTS, output = first_output(job, warpgroup, block);
+        tma_load(block_address(ring.stage(), slab, warpgroup, block), p.weight_map, ring.full(),
+                 TRANSPOSED ? output : input, TRANSPOSED ? input : output, job.expert, policy);
+      }
+    }
+    if constexpr (!CLAIM_EARLY) index = claim();
+  }
+}
+
+// Three warps. Reading x through the sort's indices saves a permuted copy of it.
+INLINE void gather_tokens(const Params& p, int thread) {
+  constexpr int THREADS = TOKEN_WARPS * 32, SCALE_PASSES = ceil_div(TILE_ROWS, THREADS);
+  constexpr int SCALES_PER_ROW = ceil_div(INPUTS, FP8_BLOCK);
+  TokenGather<THREADS> gather{thread};
+  JobRing jobs;
+  StageRing ring;
+  for (Job job; (job = jobs.take()).rows;) {
+    gather.start(p, job);
+    u32 scale_row[SCALE_PASSES];
+    UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
+      scale_row[pass] = p.input_row(job.first_row + min(pass * THREADS + thread, job.rows - 1));
+
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      gather.copy(p, job, step, ring.stage());
+      UNROLL for (int i = 0; FP8 && i < SCALE_PASSES * SLABS; ++i) {
+        const int row = i / SLABS * THREADS + thread, slab = i % SLABS, block = min(step * SLABS + slab, SCALES_PER_ROW - 1);
+        if (row < job.rows)
+          copy_4_async(ring.token_scales(slab) + 4 * row, p.input_scales + u64(scale_row[i / SLABS]) * SCALES_PER_ROW + block);
+      }
+      barrier_arrive_after_copies(ring.full());
+    }
+  }
+  wait_for_all_copies();
+}
+
+// One warp, for rows that are already in order: a box for each GRAIN of them.
+INLINE void load_sorted_tokens(const Params& p, int lane) {
+  const u64 policy = l2_policy<false>();
+  JobRing jobs;
+  StageRing ring;
+  for (Job job; (job = jobs.take()).rows;) {
+    if (lane != 0) continue;
+    const int boxes = ceil_div(job.rows, GRAIN);
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      barrier_arrive_expecting(ring.full(), PANELS * boxes * GRAIN * 128);
+      NO_UNROLL for (int box = 0; box < boxes; ++box) {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel)
+          tma_load(panel_address(ring.stage(), panel) + box * GRAIN * 128, p.input_map, ring.full(),
+                   (step * PANELS + panel) * (128 / sizeof(Input)), job.first_row + box * GRAIN, 0, policy);
+      }
+    }
+  }
+}
+
+INLINE void produce(const Params& p, int warp, int lane) {
+  if (warp == 0) {
+    if (lane == 0) load_weights(p);
+  } else if (warp <= TOKEN_WARPS) {
+    if constexpr (!GATHER) tma_prefetch_map(p.input_map);
+    // Consumers store nothing until tokens arrive, so this wait covers them too.
+    wait_for_previous_kernel();
+    if constexpr (GATHER) gather_tokens(p, (warp - 1) * 32 + lane);
+    else load_sorted_tokens(p, lane);
+  }
+}

@@ -1,0 +1,85 @@
+// The tile that the tensor-core GEMMs share, and its layout in shared memory.
+//
+// The operands are swapped: weights are the instruction's fixed 64 rows, and tokens its variable width. A job
+// then costs what its tokens need, to the nearest 16, and one kernel serves decode and prefill. Every sum runs
+// over the inputs in order, whatever the tile, so a token's bits never depend on its batch.
+//
+// A warpgroup has two blocks of 64 weight rows: the gate and up rows of 64 channels, or 128 rows in a run.
+// A slab is 128 bytes of each of those rows, and a pipeline stage is SLABS slabs with the matching tokens.
+//
+// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), SLABS, STAGES.
+#pragma once
+#include "gemm_params.cuh"
+#include "ptx_matrix.cuh"
+
+using Input = Either<FP8, e4m3, T>::type;
+constexpr bool TRANSPOSED = INPUT_STRIDE != 1;  // outputs, not inputs, are contiguous
+constexpr int SLAB_INPUTS = 128 / sizeof(W), STAGE_INPUTS = SLABS * SLAB_INPUTS;
+constexpr int STEPS = ceil_div(INPUTS, STAGE_INPUTS);
+constexpr int WEIGHT_TILES = ceil_div(OUTPUTS, 128 * WARPGROUPS);
+
+// A stage holds weight blocks [SLABS][WARPGROUPS][2], then token panels of 128 bytes a row.
+constexpr int BLOCK_BYTES = 64 * 128, WEIGHT_BYTES = SLABS * WARPGROUPS * 2 * BLOCK_BYTES;
+constexpr int PANELS_PER_SLAB = sizeof(Input) / sizeof(W), PANELS = SLABS * PANELS_PER_SLAB;
+constexpr int PANEL_BYTES = TILE_ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + PANELS * PANEL_BYTES;
+
+INLINE u32 block_address(u32 stage, int slab, int warpgroup, int block) {
+  return stage + ((slab * WARPGROUPS + warpgroup) * 2 + block) * BLOCK_BYTES;
+}
+
+INLINE u32 panel_address(u32 stage, int panel) { return stage + WEIGHT_BYTES + panel * PANEL_BYTES; }
+
+// Where TMA's swizzles put a row's 16-byte chunk. Only transposed 8-bit blocks have 64-byte rows.
+INLINE u32 swizzle_128(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+INLINE u32 swizzle_64(int row, int chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
+
+INLINE int first_output(const Job& job, int warpgroup, int block) {
+  const int index = job.weight_tile * WARPGROUPS + warpgroup;
+  return GATED && !INTERLEAVED ? block * CHANNELS + index * 64 : index * 128 + block * 64;
+}
+
+// A thread's place in the accumulator layout that mma and wgmma share.
+struct Seat {
+  int warpgroup, warp, lane;
+
+  // Transposing 8-bit weights as 16-bit pairs hands each thread two neighbouring outputs.
+  static constexpr bool PAIRED = TRANSPOSED && sizeof(W) == 1;
+
+  // Accumulator 4j + 2h + c belongs to row(h) of the block, and to token 8j + column() + c.
+  INLINE int row(int h) const { return warp * 16 + (PAIRED ? lane / 4 * 2 + h : lane / 4 + 8 * h); }
+  INLINE int column() const { return lane % 4 * 2; }
+  // Clamped, so that the rows which pad a ragged tile can look up scales and biases.
+  INLINE int output(const Job& job, int block, int h) const {
+    return min(first_output(job, warpgroup, block) + row(h), OUTPUTS - 1);
+  }
+};
+
+using Accumulators = float[2][TILE_ROWS / 2];
+
+// THREADS threads copy a job's tokens into the panels of a stage, eight to a row. Rows past the job's keep
+// stale values, which reach only columns that are never stored.
+template <int THREADS> struct TokenGather {
+  static constexpr int ROWS_PER_PASS = THREADS / 8, PASSES = ceil_div(TILE_ROWS, ROWS_PER_PASS);
+  static constexpr int ROW_BYTES = INPUTS * sizeof(Input);
+  int thread;
+  u32 source_row[PASSES];
+
+  INLINE int row(int pass) const { return pass * ROWS_PER_PASS + thread / 8; }
+
+  INLINE void start(const Params& p, const Job& job) {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) source_row[pass] = p.input_row(job.first_row + min(row(pass), job.rows - 1));
+  }
+
+  INLINE void copy(const Params& p, const Job& job, int step, u32 stage) const {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const int offset = (step * PANELS + panel) * 128 + thread % 8 * 16;
+      const bool inside = INPUTS % STAGE_INPUTS == 0 || offset < ROW_BYTES;
+      const char* column = p.input + (inside ? offset : 0);
+      UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+        if (row(pass) < job.rows)
+          copy_16_async(panel_address(stage, panel) + swizzle_128(row(pass), thread % 8),
+                        column + u64(source_row[pass]) * p.input_stride, inside);
+      }
+    }
+  }
+};

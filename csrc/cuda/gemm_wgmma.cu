@@ -1,0 +1,148 @@
+// The grouped GEMM for Hopper: persistent blocks, a producer warpgroup, and consumers that run wgmma at the
+// narrowest width that holds each job's tokens. Config: BLOCKS_PER_SM.
+#include "gemm_fragments.cuh"
+#include "gemm_pipeline.cuh"
+#include "wgmma.cuh"
+
+// Distances between consecutive instructions' operands, in a descriptor's units of 16 bytes.
+constexpr int TOKEN_ADVANCE = 2, WEIGHT_ADVANCE = TRANSPOSED ? 16 * 128 / 16 : 2;
+
+// 16-bit weights go from shared memory straight to the tensor cores.
+template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, Accumulators& acc) {
+  // Wide tiles keep a step in flight to feed the tensor cores. Thin ones wait on memory, and hand a stage back at once.
+  constexpr bool OVERLAP = OVERLAP_STEPS;
+  StageRing previous;
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    if constexpr (GATHER) fence_async_proxy();
+    const u64 weights = matrix_descriptor(block_address(ring.stage(), 0, seat.warpgroup, 0));
+    const u64 tokens = matrix_descriptor(panel_address(ring.stage(), 0));
+    wgmma_begin();
+    UNROLL for (int i = 0; i < SLABS * 8; ++i) {
+      const int slab = i / 8, k = i / 2 % 4, block = i % 2;
+      wgmma<N>(acc[block], weights + block_address(0, slab, 0, block) / 16 + k * WEIGHT_ADVANCE,
+               tokens + slab * PANEL_BYTES / 16 + k * TOKEN_ADVANCE, i >= 2 || step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<OVERLAP>();
+    if constexpr (!OVERLAP) ring.release();
+    else if (step > 0) previous.release();
+    previous = ring;
+  }
+  if constexpr (OVERLAP) {
+    wgmma_wait<0>();
+    previous.release();
+  }
+}
+
+// INT8 weights are widened in registers. Their scales are per output, so they wait for the epilogue.
+template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Accumulators& acc) {
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    if constexpr (GATHER) fence_async_proxy();
+    NO_UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      const u64 tokens = matrix_descriptor(panel_address(ring.stage(), panel));
+      u32 a[2][4][4];
+      UNROLL for (int block = 0; block < 2; ++block) {
+        const u32 weights = block_address(ring.stage(), panel / 2, seat.warpgroup, block);
+        UNROLL for (int k = 0; k < 4; k += 2) load_int8_fragments(weights, seat, panel % 2 * 4 + k, a[block] + k);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < 4; ++k) wgmma<N>(acc[block], a[block][k], tokens + k * TOKEN_ADVANCE, k + panel + step > 0);
+        wgmma_commit();
+      }
+      wgmma_wait<0>();
+    }
+    ring.release();
+  }
+}
+
+// FP8 tensor cores keep few bits of a sum, so each slab's product is scaled and added in fp32.
+template <int N> INLINE void multiply_fp8(const Params& p, const Job& job, const Seat& seat, StageRing& ring, Accumulators& acc) {
+  // A thread's two rows share a scale unless the up rows start in the middle of a warp's 16.
+  static_assert(CHANNELS % 16 == 0);
+  const int outputs[] = {seat.output(job, 0, 0), seat.output(job, 1, 0)};
+  const auto weight_scale = [&](int block, int slab) {
+    return p.projection.scale(job.expert, outputs[block], min(slab * SLAB_INPUTS, INPUTS - 1));
+  };
+  float next_scales[] = {weight_scale(0, 0), weight_scale(1, 0)};
+  UNROLL for (int i = 0; i < N; ++i) acc[i % 2][i / 2] = 0.0f;
+
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    fence_async_proxy();
+    NO_UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      const u64 tokens = matrix_descriptor(panel_address(ring.stage(), slab));
+      UNROLL for (int block = 0; block < 2; ++block) {
+        const u32 weights = block_address(ring.stage(), slab, seat.warpgroup, block);
+        float partial[N / 2];
+        u32 a[4][4];
+        UNROLL for (int k = 0; TRANSPOSED && k < 4; ++k) load_transposed_fp8_fragment(weights, seat, k, a[k]);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < 4; ++k) {
+          if constexpr (TRANSPOSED) wgmma<N>(partial, a[k], tokens + k * TOKEN_ADVANCE, k > 0);
+          else wgmma<N>(partial, matrix_descriptor(weights) + k * WEIGHT_ADVANCE, tokens + k * TOKEN_ADVANCE, k > 0);
+        }
+        wgmma_commit();
+        const float scale = next_scales[block];
+        next_scales[block] = weight_scale(block, step * SLABS + slab + 1);
+        float2 scales[N / 8];
+        const auto load_scales = [&](int j) {
+          const float2 of_tokens = load_shared_float2(ring.token_scales(slab) + 4 * (8 * j + seat.column()));
+          scales[j] = {of_tokens.x * scale, of_tokens.y * scale};
+        };
+        // As many scales as fit in registers are prepared while the tensor cores work.
+        constexpr int EARLY = smaller(N / 8, EARLY_SCALES);
+        UNROLL for (int j = 0; j < EARLY; ++j) load_scales(j);
+        wgmma_wait<0>();
+        pin_registers<N / 2>(partial);
+        UNROLL for (int j = 0; j < N / 8; ++j) {
+          UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i) acc[block][i] = fmaf(partial[i], i % 2 ? scales[j].y : scales[j].x, acc[block][i]);
+          if (j + EARLY < N / 8) load_scales(j + EARLY);
+        }
+      }
+    }
+    ring.release();
+  }
+}
+
+template <int N> INLINE void multiply(const Params& p, const Job& job, const Seat& seat, StageRing& ring, Accumulators& acc) {
+  if constexpr (N > GRAIN) {
+    if (job.rows <= N - GRAIN) return multiply<N - GRAIN>(p, job, seat, ring, acc);
+  }
+  if constexpr (FP8) multiply_fp8<N>(p, job, seat, ring, acc);
+  else if constexpr (INT8) multiply_int8<N>(seat, ring, acc);
+  else multiply_16_bit<N>(seat, ring, acc);
+  pin_registers<N / 2>(acc[0]);
+  pin_registers<N / 2>(acc[1]);
+}
+
+INLINE void consume(const Params& p, const Seat& seat) {
+  Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
+  JobRing jobs;
+  StageRing ring;
+  for (Job job; (job = jobs.take()).rows;) {
+    Accumulators acc;
+    multiply<TILE_ROWS>(p, job, seat, ring, acc);
+#ifndef NO_EPILOGUE
+    epilogue.store(job, acc);
+#else
+    if (p.input_stride == 1) epilogue.store(job, acc);
+#endif
+  }
+}
+
+// Wide tiles need more registers than an even share, and the producers need few.
+constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
+
+extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, BLOCKS_PER_SM) void gemm(const __grid_constant__ Params p) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) init_rings();
+  __syncthreads();
+  if (warp < 4) {
+    if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+    produce(p, warp, lane);
+  } else {
+    if constexpr (SHIFT_REGISTERS) take_registers<(504 - PRODUCER_REGISTERS) / 2>();
+    consume(p, {warp / 4 - 1, warp % 4, lane});
+  }
+}

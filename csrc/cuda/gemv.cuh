@@ -1,0 +1,61 @@
+// What the two matrix-vector kernels share. They serve the smallest batches in two launches, with no sort.
+//
+// In the gated launch a block works for one slot. In the other it works for one token, and treats the token's
+// slots as one long dot product, which folds the combine into the down projection. That launch starts as the
+// first one drains, and has its weights in registers before its input is ready.
+//
+// Config: TOP_K, THREADS, LOADS (16-byte loads that a thread keeps in flight).
+#pragma once
+#include "projection.cuh"
+#include "ptx_memory.cuh"
+
+struct Params {
+  Projection projection;
+  const T* input;  // [tokens, INPUTS] if gated, else [slots, INPUTS]
+  i64 input_stride;
+  Indices ids;
+  Floats routing_weights;
+  T* output;  // [slots, CHANNELS] if gated, else [tokens, CHANNELS]
+};
+CHECK_PARAMS(Params);
+
+constexpr int SLOTS = GATED ? 1 : TOP_K;  // that a block sums over
+constexpr int WARPS = THREADS / 32, VECTOR = 16 / sizeof(W);
+
+// What a block needs to know of each of its slots.
+struct Slot { int expert; float weight; };
+
+// Starts the kernel and reads the block's slots. The weight is the one that multiplies a finished product.
+INLINE void read_slots(const Params& p, Slot (&slots)[SLOTS]) {
+  if constexpr (GATED) wait_for_previous_kernel();
+  let_next_kernel_start();
+  for (int k = threadIdx.x; k < SLOTS; k += THREADS) {
+    const int slot = blockIdx.y * SLOTS + k;
+    const bool weighted = GATED ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
+    const float weight = weighted ? p.routing_weights[slot] : 1.0f;
+    const int expert = p.ids.below(EXPERTS, slot);
+    slots[k] = {expert, expert < 0 ? 0.0f : weight};
+  }
+  __syncthreads();
+}
+
+INLINE const T* input_of(const Params& p, int k) {
+  return p.input + (GATED ? blockIdx.y / TOP_K : blockIdx.y * TOP_K + k) * p.input_stride;
+}
+
+// `sum_of(half)` is the channel's dot product: with its gate (0) or up (1) row if gated.
+template <class Sum> INLINE void store_channel(const Params& p, const Slot (&slots)[SLOTS], int channel, Sum sum_of) {
+  if (channel >= CHANNELS) return;
+  float result;
+  if constexpr (GATED) {
+    const auto [expert, weight] = slots[0];
+    const float gate = finish_product(sum_of(0), p.projection.bias(expert, output_of(channel, 0)), weight);
+    const float up = finish_product(sum_of(1), p.projection.bias(expert, output_of(channel, 1)), weight);
+    result = finish_gated(gate, up, weight);
+  } else {
+    result = sum_of(0);
+    UNROLL for (int k = 0; HAS_BIAS && k < SLOTS; ++k)
+      if (slots[k].expert >= 0) result = fmaf(slots[k].weight, p.projection.bias(slots[k].expert, channel), result);
+  }
+  p.output[i64(blockIdx.y) * CHANNELS + channel] = from_float<T>(result);
+}

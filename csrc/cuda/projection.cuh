@@ -1,0 +1,44 @@
+// One stack of expert matrices, as every GEMM and GEMV kernel sees it.
+//
+// Config: T (activations), W (weights), EXPERTS, INPUTS, OUTPUTS (gate and up together), the weights' strides
+// in elements (EXPERT_STRIDE, OUTPUT_STRIDE, INPUT_STRIDE), the scales' (SCALE_*_STRIDE), HAS_BIAS, INTERLEAVED,
+// WEIGHT_AT, and ACTIVATION, which is `none` for a plain product.
+#pragma once
+#include "activation.cuh"
+#include "fp8.cuh"
+
+constexpr bool GATED = ACTIVATION != Activation::none;
+constexpr bool INT8 = same<W, i8>, FP8 = same<W, e4m3>;
+constexpr int CHANNELS = GATED ? OUTPUTS / 2 : OUTPUTS;  // the width of a result row
+constexpr bool NEEDS_ROUTING_WEIGHT = GATED && WEIGHT_AT != WeightAt::output;
+
+// The output that holds a channel's gate (half 0) or its up projection (half 1).
+INLINE int output_of(int channel, int half) {
+  return !GATED ? channel : INTERLEAVED ? 2 * channel + half : half * CHANNELS + channel;
+}
+
+struct Projection {
+  const W* weights;
+  const float* scales;
+  Floats biases;
+
+  INLINE const W* at(int expert, int output, int input) const {
+    return weights + i64(expert) * EXPERT_STRIDE + i64(output) * OUTPUT_STRIDE + i64(input) * INPUT_STRIDE;
+  }
+  INLINE float scale(int expert, int output, int input) const {
+    const float* own = scales + i64(expert) * SCALE_EXPERT_STRIDE;
+    if constexpr (FP8) return own[output / FP8_BLOCK * SCALE_OUTPUT_STRIDE + input / FP8_BLOCK * SCALE_INPUT_STRIDE];
+    else return INT8 ? own[output] : 1.0f;
+  }
+  INLINE float bias(int expert, int output) const { return HAS_BIAS ? biases[i64(expert) * OUTPUTS + output] : 0.0f; }
+};
+
+// Weighting an expert's input is weighting its product, before the bias.
+INLINE float finish_product(float product, float bias, float routing_weight) {
+  if constexpr (GATED && WEIGHT_AT == WeightAt::input) product *= routing_weight;
+  return HAS_BIAS ? product + bias : product;
+}
+
+INLINE float finish_gated(float gate, float up, float routing_weight) {
+  return WEIGHT_AT == WeightAt::activation ? activate(gate, up) * routing_weight : activate(gate, up);
+}

@@ -1,0 +1,63 @@
+// Named wrappers for the tensor cores' PTX. The wgmma instructions themselves are generated, one per width.
+#pragma once
+#include "common.cuh"
+
+// Four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool TRANSPOSE> INLINE void load_matrices(u32 address, u32 (&m)[4]) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address));
+}
+
+INLINE void store_matrices_transposed(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3));
+}
+
+template <class V> INLINE void mma_16x8x16(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(TYPE)                                                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                                    \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (same<V, bf16>) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+template <class V> INLINE u32 subtract_pairs(u32 a, u32 b) {
+  u32 d;
+  // sm_80 has no bf16 subtraction, but it has b * -1 + a.
+  if constexpr (same<V, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(b), "r"(0xbf80bf80), "r"(a));
+  else asm("sub.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+
+// (v & mask) ^ bits in one instruction. Written in C++, two constants make it two.
+INLINE u32 mask_and_flip(u32 v, u32 mask, u32 bits) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(d) : "r"(v), "r"(mask), "r"(bits));
+  return d;
+}
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of an accumulator across the wait that completes it.
+template <int N> INLINE void pin_registers(float* values) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// A matrix in shared memory with 128-byte rows, swizzled in groups of eight. Adding n moves it 16n bytes.
+INLINE u64 matrix_descriptor(u32 address) {
+  constexpr u64 LEADING = 1ull << 16, GROUP_STRIDE = u64(1024 >> 4) << 32, SWIZZLE_128 = 1ull << 62;
+  return (address & 0x3ffff) >> 4 | LEADING | GROUP_STRIDE | SWIZZLE_128;
+}
+
+template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

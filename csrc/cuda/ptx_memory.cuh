@@ -1,0 +1,111 @@
+// Named wrappers for the PTX that moves data: shared memory, cp.async, mbarriers, TMA and clusters.
+#pragma once
+#include "common.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+INLINE u32 load_shared_word(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
+
+INLINE float2 load_shared_float2(u32 address) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(address));
+  return v;
+}
+
+INLINE uint4 load_shared_vector(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address));
+  return v;
+}
+
+INLINE void store_shared_half(u32 address, u16 bits) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(bits));
+}
+
+// For data that is read once. Gives zeros, and touches no memory, unless `wanted`.
+INLINE uint4 load_streaming(const void* source, bool wanted) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0;"
+               " @p ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));
+  return v;
+}
+
+INLINE void sync_threads_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Writes zeros, and reads nothing, unless `wanted`.
+INLINE void copy_16_async(u32 target, const void* source, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(wanted ? 16 : 0) : "memory");
+}
+
+INLINE void copy_4_async(u32 target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+template <int PENDING> INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+#if __CUDA_ARCH__ >= 900
+
+INLINE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void barrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// Makes ordinary writes to shared memory visible to TMA and wgmma.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <bool EVICT_FIRST> INLINE u64 l2_policy() {
+  u64 policy;
+  if constexpr (EVICT_FIRST) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Coordinates run from the innermost axis. Whatever lies outside the tensor arrives as zeros.
+INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int c0, int c1, int c2, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+               ::"r"(target), "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "l"(policy) : "memory");
+}
+
+INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Writes to the same shared-memory address in block `rank` of the cluster.
+INLINE void store_to_block(int rank, u32 address, float value) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.f32 [a], %2;}"
+               ::"r"(address), "r"(rank), "f"(value) : "memory");
+}
+
+#endif

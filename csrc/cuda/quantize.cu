@@ -1,0 +1,27 @@
+// Quantises the rows that an FP8 GEMM reads. VECTOR is 16.
+#include "fp8.cuh"
+#include "rows.cuh"
+
+struct Params {
+  const T* x;
+  i64 x_stride;
+  e4m3* out;
+  float* scales;  // [rows, BLOCKS]
+  i64 row_count;
+};
+CHECK_PARAMS(Params);
+
+constexpr int BLOCKS = ceil_div(WIDTH, FP8_BLOCK);
+
+extern "C" __global__ __launch_bounds__(THREADS) void quantize(const Params p) {
+  follow_previous_kernel();
+  const auto [row, column] = place_of_thread<BLOCKS * FP8_BLOCK / VECTOR>();
+  const bool inside = row < p.row_count && column < WIDTH;
+  float values[VECTOR] = {};
+  if (inside) load_floats(p.x + row * p.x_stride + column, values);
+  u32 packed[4];
+  const float scale = quantize_block(values, packed);
+  if (!inside) return;
+  *(uint4*)(p.out + row * WIDTH + column) = {packed[0], packed[1], packed[2], packed[3]};
+  if (column % FP8_BLOCK == 0) p.scales[row * BLOCKS + column / FP8_BLOCK] = scale;
+}
