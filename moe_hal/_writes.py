@@ -25,13 +25,20 @@ def spread(fw: Framework, values: Tensor, columns: Tensor, width: int) -> Tensor
 
 
 def put_rows(fw: Framework, target: Tensor, index: Tensor, rows: Tensor) -> None:
-    """`target[index] = rows`, in place. The int64 `index` is in range, and repeats only for equal rows."""
+    """Write `rows` [N,K] into the contiguous `target` [..., K], counted as one run of rows, in place.
+
+    The int64 `index` is in range, and repeats only for equal rows.
+    """
+    flat = target.reshape([-1, rows.shape[1]])
     if fw.name != "paddle":
-        target[index] = rows
-    elif fw.dtype(target) in INDICES:
-        target.scatter_(index, rows)
+        flat[index] = rows
+        return
+    if fw.dtype(target) in INDICES:
+        flat.scatter_(index, rows)
     else:  # scatter is on more devices, but lacks the narrow integers
-        target.index_put_((index,), rows)
+        flat.index_put_((index,), rows)
+    if fw.pointer(flat) != fw.pointer(target):  # a device without the kernel had the host write to a copy
+        fw.copy_into(target, flat.reshape(target.shape))
 
 
 def writable(fw: Framework, array: Any, device: Device) -> Tensor:

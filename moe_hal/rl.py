@@ -37,7 +37,6 @@ class RoutingRecord:
         if not fw.is_contiguous(buffer):
             raise ValueError(f"buffer has strides {list(fw.strides(buffer))}; expected a contiguous tensor")
         self._buffer = buffer
-        self._rows = buffer.reshape([positions * layers, top_k])
 
     @property
     def buffer(self) -> Tensor:
@@ -46,7 +45,7 @@ class RoutingRecord:
     def write(self, layer: int, positions: Tensor, topk_ids: Tensor) -> None:
         """`buffer[positions, layer] = topk_ids`, for distinct `positions` [T] and logical ids [T,K]."""
         fw, tokens = self._fw, self._check(layer, positions)
-        check_tensor("topk_ids", topk_ids, (tokens, self._rows.shape[1]), INDICES, ("buffer", self._rows))
+        check_tensor("topk_ids", topk_ids, (tokens, self._buffer.shape[2]), INDICES, ("buffer", self._buffer))
         if tokens == 0:
             return
         is_real, rows = self._locate(layer, positions)
@@ -56,8 +55,8 @@ class RoutingRecord:
         last_real = fw.cast(fw.max(fw.cast(fw.where(is_real, numbers, 0), "float32")), "int32")
         source = fw.where(is_real, numbers, last_real)
         rows = fw.concat([fw.zeros((1,), "int64", rows), rows])
-        values = fw.concat([fw.cast(self._rows[:1], "int32"), fw.cast(topk_ids, "int32")])
-        put_rows(fw, self._rows, fw.take(rows, source), fw.cast(fw.take(values, source), fw.dtype(self._rows)))
+        values = fw.concat([fw.cast(self._rows()[:1], "int32"), fw.cast(topk_ids, "int32")])
+        put_rows(fw, self._buffer, fw.take(rows, source), fw.cast(fw.take(values, source), fw.dtype(self._buffer)))
 
     def recorder(self, layer: int, positions: Tensor) -> Callable[[Tensor], None]:
         """`write` as a function of the ids alone, for the `record` argument of `MoELayer` and `moe_select`."""
@@ -68,15 +67,18 @@ class RoutingRecord:
         """int32 ids [T,K] to pass as `replay_ids`. Padding gets -1, which routes nowhere."""
         fw = self._fw
         if self._check(layer, positions) == 0:
-            return fw.zeros((0, self._rows.shape[1]), "int32", positions)
+            return fw.zeros((0, self._buffer.shape[2]), "int32", positions)
         is_real, rows = self._locate(layer, positions)
-        return fw.where(is_real.reshape([-1, 1]), fw.cast(fw.take(self._rows, rows), "int32"), -1)
+        return fw.where(is_real.reshape([-1, 1]), fw.cast(fw.take(self._rows(), rows), "int32"), -1)
+
+    def _rows(self) -> Tensor:
+        return self._buffer.reshape([-1, self._buffer.shape[2]])
 
     def _check(self, layer: int, positions: Tensor) -> int:
         layers = self._buffer.shape[1]
         if isinstance(layer, bool | float) or layer not in range(layers):
             raise ValueError(f"layer is {layer!r}; expected 0 to {layers - 1}, an index into the buffer's second axis")
-        (tokens,) = check_tensor("positions", positions, ("T",), INDICES, ("buffer", self._rows))
+        (tokens,) = check_tensor("positions", positions, ("T",), INDICES, ("buffer", self._buffer))
         check_size("positions", "tokens", tokens, 0, 1 << 24)  # `write` numbers them in fp32
         return tokens
 
