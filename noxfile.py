@@ -97,6 +97,13 @@ def transformers(session: nox.Session) -> None:
 
 
 @nox.session
+def sanitize(session: nox.Session) -> None:
+    """Run the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    install(session, *group("test"))
+    session.run("python", "platform_tests/cpu/sanitize.py", *session.posargs)
+
+
+@nox.session
 def packaging(session: nox.Session) -> None:
     """Install from the sdist's wheel, from a git URL and in place, and run the demo elsewhere."""
     install(session, *group("test", "packaging"))

@@ -24,6 +24,7 @@ from moe_hal._calls import (
     UnpermuteCall,
     lead_tensor,
 )
+from moe_hal._config import Activation
 from moe_hal._frameworks import Tensor
 from moe_hal._tensor_checks import QUANTIZATIONS
 from moe_hal.testing import assert_close, assert_routing, assert_same_bits, assert_selection, reference, tolerance
@@ -40,6 +41,11 @@ _WIDTHS = (64, 256, 1024)
 def _shrink(size: int, to: int) -> int:
     """About `to`, with the same remainder, so that the kernel meets the same ragged edge."""
     return size if size < to else to + size % to
+
+
+def _spread(activation: Activation) -> float:
+    """Wide enough to reach a clamp, and no wider: large values would drown an error in the curved part."""
+    return min(max(1.0, activation.limit / 2), 8.0) if activation.kind == "clamped_silu" else 1.0
 
 
 class _Inputs:
@@ -134,7 +140,7 @@ def _grouped_gemm(call: GroupedGemmCall, make: _Inputs) -> Call:
 
 
 def _swiglu(call: SwigluCall, make: _Inputs) -> Call:
-    x = 4 * make.normal(_TOKENS, make.columns(call.x.shape[1], _TOKENS))  # wide enough to reach a clamp
+    x = _spread(call.activation) * make.normal(_TOKENS, make.columns(call.x.shape[1], _TOKENS))
     scale = None if call.row_scale is None else make.normal(_TOKENS, *call.row_scale.shape[1:])
     return call._replace(x=make.like(call.x, x), row_scale=make.like(call.row_scale, scale))
 
@@ -159,9 +165,7 @@ def _experts(call: ExpertsCall, make: _Inputs) -> Call:
         models = tuple(getattr(real, field) for field in fields)
         tensors.update(zip(fields, make.projection(models, (experts, outputs, inputs), real.layout), strict=True))
     ids, routing_weights = make.slots(experts, call.ids.shape[1])
-    x = make.tokens(len(ids), hidden)
-    if call.activation.kind == "clamped_silu":
-        x *= max(1.0, call.activation.limit / 2)
+    x = _spread(call.activation) * make.tokens(len(ids), hidden)
     return call._replace(
         x=make.like(call.x, x),
         routing_weights=make.like(call.routing_weights, routing_weights),

@@ -15,7 +15,10 @@ BACKEND = Backend(
     "paddle_native",
     _kernels,
     priority=-10,  # after a platform's own kernels, and before the composites
-    evidence={f"paddle@{platform}": Evidence("stand-in") for platform in ("cuda", "dcu", "xpu")},
+    evidence={
+        "paddle@cpu": Evidence("hardware", "swiglu, the only one that Paddle has for a CPU"),
+        **{f"paddle@{platform}": Evidence("stand-in") for platform in ("cuda", "dcu", "xpu")},
+    },
 )
 
 __all__ = ["BACKEND"]

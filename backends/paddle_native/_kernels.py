@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moe_hal import Permuted
+from moe_hal._calls import Call, lead_tensor
 from moe_hal._frameworks import FLOATS
 from moe_hal._vendor import (
     dtype_objection,
@@ -18,12 +19,20 @@ from moe_hal._vendor import (
     swiglu_objection,
     vendor_kernel,
 )
-from moe_hal.backends.paddle_native._registered import missing_kernel
 from moe_hal.plugin import Framework, GroupedGemmCall, PermuteCall, SwigluCall, Tensor, UnpermuteCall
 
 _MOST_EXPERTS = 384
 _MOST_SLOTS = 16
 _VECTOR = 8  # bf16 values in a 16-byte load
+
+
+def _missing_kernel(call: Call, name: str) -> str | None:
+    from moe_hal._frameworks.paddle_devices import has_kernel  # it imports Paddle
+
+    device, dtype = call.fw.device(lead_tensor(call)), call.fw.dtype(lead_tensor(call))
+    if has_kernel(name, device, dtype):
+        return None
+    return f"this build of Paddle {call.fw.version} has no {name} kernel for {dtype} on {device.kind}"
 
 
 def _between_zeros(fw: Framework, rows: Tensor, before: int, after: int) -> Tensor:
@@ -36,7 +45,7 @@ def _between_zeros(fw: Framework, rows: Tensor, before: int, after: int) -> Tens
 def _moving_objection(call: PermuteCall | UnpermuteCall, kernel: str, rows: Tensor, slots: Tensor) -> str | None:
     width, top_k = rows.shape[1], slots.shape[1]
     return (
-        missing_kernel(call, kernel)
+        _missing_kernel(call, kernel)
         or dtype_objection(call, ["bfloat16"])
         or (f"it takes at most {_MOST_SLOTS} slots per token, not {top_k}" if top_k > _MOST_SLOTS else None)
         or (f"it needs a width that {_VECTOR} divides, not {width}" if width % _VECTOR else None)
@@ -79,7 +88,7 @@ def _permute(paddle: Any, call: PermuteCall) -> Permuted:
 
 
 def _gemm_objection(call: GroupedGemmCall) -> str | None:
-    return missing_kernel(call, "batched_gemm") or gemm_objection(call, ["bfloat16", "float32"])
+    return _missing_kernel(call, "batched_gemm") or gemm_objection(call, ["bfloat16", "float32"])
 
 
 def _grouped_gemm(paddle: Any, call: GroupedGemmCall) -> Tensor:
@@ -93,7 +102,7 @@ def _grouped_gemm(paddle: Any, call: GroupedGemmCall) -> Tensor:
 
 
 def _swiglu_objection(call: SwigluCall) -> str | None:
-    return missing_kernel(call, "swiglu") or swiglu_objection(call, FLOATS)
+    return _missing_kernel(call, "swiglu") or swiglu_objection(call, FLOATS)
 
 
 def _swiglu(paddle: Any, call: SwigluCall) -> Tensor:

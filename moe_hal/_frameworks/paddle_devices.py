@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
@@ -52,6 +53,21 @@ def hardware(device: Device) -> str:
         # is_compiled_with_cuda() is True for ROCm builds too.
         return "rocm" if paddle.is_compiled_with_rocm() else "nvidia"
     return {"xpu": "kunlunxin", "intel_hpu": "gaudi"}.get(device.kind, device.kind)
+
+
+@functools.cache
+def _registered_kernels() -> dict[str, list[str]]:
+    """Each kernel's keys, such as "(GPU, Undefined(AnyLayout), float32)". ROCm builds say GPU too."""
+    return dict(core._get_registered_phi_kernels("function"))
+
+
+def has_kernel(name: str, device: Device, dtype: str) -> bool:
+    """Whether this build holds the kernel. Its Python wrapper exists either way.
+
+    Without the kernel Paddle raises, or on a custom device quietly computes on the CPU.
+    """
+    keys = (key.strip("()").lower().split(", ") for key in _registered_kernels().get(name, ()))
+    return any((key[0], key[-1]) == (device.kind.lower(), dtype) for key in keys)
 
 
 def guard(device: Device) -> Any:

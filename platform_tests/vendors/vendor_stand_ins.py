@@ -1,0 +1,304 @@
+"""Imitations of vendors' ops, in NumPy. Each enforces its op's signature, dtypes and layout, and rounds as it does.
+
+`install(monkeypatch, name, fault)` makes the CPU pose as the vendor's device and puts the ops where the adapter
+looks for them. A fault makes one of them subtly wrong. They show that an adapter follows the documentation, and
+nothing about the real ops.
+"""
+
+import importlib
+import inspect
+import math
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+
+from moe_hal._frameworks import framework_of
+from moe_hal.testing import Target
+
+HALVES = ("bfloat16", "float16")
+
+
+def read(tensor, dtypes, shape):
+    """The values of an argument that must be packed and have one of `dtypes`. None in `shape` is any size."""
+    fw = framework_of(tensor)
+    assert fw.dtype(tensor) in ((dtypes,) if isinstance(dtypes, str) else dtypes), fw.dtype(tensor)
+    assert all(want in (None, size) for want, size in zip(shape, tensor.shape, strict=True)), (tensor.shape, shape)
+    assert fw.is_contiguous(tensor)
+    values = fw.to_numpy(tensor)
+    return values.astype(np.int64 if values.dtype.kind == "i" else np.float32)
+
+
+def rounded(values, like):
+    return values.astype(framework_of(like).dtype(like)).astype(np.float32)
+
+
+def new(values, like, dtype=None):
+    fw = framework_of(like)
+    return fw.from_numpy(np.array(values, dtype or fw.dtype(like), order="C"), fw.device(like))
+
+
+def write(output, values, dtypes, shape):
+    read(output, dtypes, shape)
+    output.copy_(new(values.reshape(shape), output))
+
+
+def gated(projected, fault=None, activation="silu"):
+    gate, up = np.split(projected.astype(np.float64), 2, axis=-1)
+    if fault == "swapped halves":
+        gate, up = up, gate
+    if activation == "gelu":
+        return gate * np.vectorize(math.erfc, otypes=[float])(-gate / math.sqrt(2)) / 2 * up
+    assert activation == "silu"
+    return gate * np.exp(-np.logaddexp(0, -gate * (1.05 if fault == "rough sigmoid" else 1))) * up
+
+
+def sort_slots(x, ids, experts):
+    assert ids.min() >= 0 and ids.max() < experts, "only ids in range are documented"
+    order = np.argsort(ids.reshape(-1), kind="stable")
+    offsets = np.cumsum([0, *np.bincount(ids.reshape(-1), minlength=experts)])
+    return x[order // ids.shape[1]], np.argsort(order).reshape(ids.shape), offsets
+
+
+def by_expert(rows, matrices, offsets):
+    assert (offsets[0], offsets[-1]) == (0, len(rows))
+    return np.concatenate([rows[offsets[e] : offsets[e + 1]] @ matrix.T for e, matrix in enumerate(matrices)])
+
+
+def combined(rows, row_of, weights):
+    assert row_of.min() >= 0 and row_of.max() < len(rows)
+    return (rows[row_of] * weights[..., None]).sum(axis=1)
+
+
+def fastdeploy(fault):
+    def ep_moe_expert_dispatch(x, ids, weights, in_scale, tokens_per_expert, count, quant_method, /):
+        values, slots = read(x, HALVES, (None, None)), read(ids, "int32", (x.shape[0], None))
+        read(weights, "float32", slots.shape)
+        assert (in_scale, count) == (None, slots.size) and quant_method in ("w16a16", "weight_only_int8")
+        rows, row_of, offsets = sort_slots(values, slots, len(tokens_per_expert))
+        return new(rows, x), new(row_of, ids), new(offsets, ids), weights, new(np.full(count, np.nan), weights)
+
+    def moe_expert_ffn(rows, offsets, w1, w2, b1, b2, a1, a2, max1, max2, shift, smooth, method, hadamard, count, /):
+        assert all(unused is None for unused in (b1, b2, a1, a2, shift, smooth)) and hadamard == -1
+        dtype = {"w_bfloat16_a_bfloat16": "bfloat16", "w_channelwise_int8_a_float32": "int8"}[method]
+        values = read(rows, "bfloat16", (count, None))
+        gate_up = read(w1, dtype, (None, None, values.shape[1]))
+        down = read(w2, dtype, (len(gate_up), values.shape[1], gate_up.shape[1] // 2))
+        if dtype == "int8":
+            top = 128 if fault == "int8 range" else 127
+            gate_up = gate_up * read(max1, "float32", gate_up.shape[:2])[..., None] / top
+            down = down * read(max2, "float32", down.shape[:2])[..., None] / top
+        bounds = read(offsets, "int32", (len(gate_up) + 1,))
+        hidden = rounded(gated(rounded(by_expert(values, gate_up, bounds), rows), fault), rows)
+        return new(by_expert(hidden, down, bounds), rows)
+
+    def ep_moe_expert_combine(rows, row_of, weights, tokens, count, hidden, top_k, /):
+        factors = read(weights, framework_of(rows).dtype(rows), (tokens, top_k))
+        return new(combined(read(rows, HALVES, (count, hidden)), read(row_of, "int32", factors.shape), factors), rows)
+
+    return {"fastdeploy.model_executor.ops.xpu": [ep_moe_expert_dispatch, moe_expert_ffn, ep_moe_expert_combine]}
+
+
+def kunlun_ops(fault):
+    def gen_block_statistic(ids, statistic, /):
+        assert not read(statistic, "int32", (12, None)).any()
+        statistic[0] = new(np.bincount(read(ids, "int32", (None, None)).ravel(), minlength=statistic.shape[1]), ids)
+
+    def moe_pre_sorted(x, ids, statistic, rows, row_of, counts, offsets, /):
+        experts = statistic.shape[1]
+        assert experts <= 512 and statistic.sum() == ids.numel()
+        found = sort_slots(read(x, HALVES, (None, None)), read(ids, "int32", (len(x), None)), experts)
+        write(rows, found[0], HALVES, (ids.numel(), x.shape[1]))
+        write(row_of, found[1], "int32", (ids.numel(),))
+        write(offsets, found[2], "int32", (experts + 1,))
+        write(counts, np.diff(found[2]), "int32", (experts,))
+
+    def moe_fc(*, x, weight, sorted_tokens_num_lod, sorted_tokens_idx, moe_topk, y, topk_ids, act):
+        assert act is None and x.dtype == weight.dtype == y.dtype
+        tokens = len(read(topk_ids, "int32", (None, moe_topk)))
+        rows, matrices = read(x, HALVES, (tokens * moe_topk, None)), read(weight, HALVES, (None, None, x.shape[1]))
+        read(sorted_tokens_idx, "int32", (len(rows),))
+        bounds = read(sorted_tokens_num_lod, "int32", (len(matrices) + 1,))
+        write(y, by_expert(rows, matrices, bounds), HALVES, (tokens, moe_topk, matrices.shape[1]))
+
+    def swiglu(x, y):
+        write(y, gated(read(x, HALVES, x.shape), fault), HALVES, (*x.shape[:-1], x.shape[-1] // 2))
+
+    def moe_post(rows, row_of, weights, dequant_scale, y, /):
+        slots = rows.shape[:2]
+        factors = read(weights, "float32", slots) * read(dequant_scale, "float32", slots)
+        values = read(rows, HALVES, (*slots, None)).reshape(-1, rows.shape[2])
+        write(y, combined(values, read(row_of, "int32", slots), factors), HALVES, (slots[0], rows.shape[2]))
+
+    return {"kunlun_ops": [gen_block_statistic, moe_pre_sorted, moe_fc, swiglu, moe_post]}
+
+
+def gaudi_experts(x, ids, weights, gate_ups, downs, permuted, activation, first, last, dtypes, fault):
+    dtype = framework_of(x).dtype(x)
+    values, slots = read(x, dtypes, (None, None)), read(ids, "int64", (x.shape[0], None))
+    factors, hidden = read(weights, dtype, slots.shape), values.shape[1]
+    assert isinstance(gate_ups, list) and len(gate_ups) == len(downs) == last - first + 1 and slots.min() >= 0
+    y = np.zeros(values.shape)
+    for expert in range(first, last + (fault != "exclusive range")):
+        tokens, chosen = np.nonzero(slots == expert)
+        assert len(set(tokens)) == len(tokens), "only top-k ids are documented"
+        if len(tokens):
+            gate_up = read(gate_ups[expert - first], dtype, (None, hidden) if permuted else (hidden, None))
+            down = read(downs[expert - first], dtype, (hidden, None) if permuted else (None, hidden))
+            gate_up, down = (gate_up.T, down.T) if permuted else (gate_up, down)
+            activated = rounded(gated(values[tokens] @ gate_up, fault, activation), x)
+            y[tokens] += factors[tokens, chosen][:, None] * (activated @ down)
+    return new(y, x)
+
+
+def paddlenlp_ops(fault):
+    def mixture_of_experts(x, ids, weights, gate_ups, downs, permuted, activation, first, last, measure, /):
+        assert measure is False
+        y = gaudi_experts(x, ids, weights, gate_ups, downs, permuted, activation, first, last, "bfloat16", fault)
+        return y, new(np.zeros(len(downs)), x, "float32")
+
+    return {"paddlenlp_ops": [mixture_of_experts]}
+
+
+def habana(fault):
+    def mixture_of_experts(
+        *, hidden_states, expert_routing_table, router_weights, w12, w3, permuted_weights, activation, **expert_range
+    ):
+        tensors, dtypes = (hidden_states, expert_routing_table, router_weights, w12, w3), (*HALVES, "float32")
+        first, last = expert_range.pop("experts_min"), expert_range.pop("experts_max")
+        assert not expert_range
+        return gaudi_experts(*tensors, permuted_weights, activation, first, last, dtypes, fault)
+
+    return {"habana_frameworks.torch.core": [], "torch.ops.hpu": [mixture_of_experts]}
+
+
+def lightop(fault):
+    def grougemm_bf16_fp16(lefts, rights, results, alphas, addends, betas, out_dtype, trans_a, trans_b):
+        assert addends is None and trans_a is False and lefts
+        for left, right, result, alpha, beta in zip(lefts, rights, results, alphas, betas, strict=True):
+            assert left.dtype == right.dtype == result.dtype == out_dtype and (alpha, beta) == (1, 0)
+            a, b = read(left, HALVES, (None, None, None)), read(right, HALVES, (len(left), None, None))
+            product = a @ (b.transpose(0, 2, 1) if trans_b else b)
+            if fault == "whole tiles only":
+                product[:, 32:] = 0
+            write(result, product, HALVES, product.shape)
+        return results
+
+    def fuse_silu_and_mul(input, output):
+        assert input.dtype == output.dtype
+        dtypes = (*HALVES, "float32")
+        write(output, gated(read(input, dtypes, (None, None)), fault), dtypes, (len(input), input.shape[1] // 2))
+
+    def ep_gather(rows, ids, weights, row_of, expert_map, output):
+        assert expert_map is None and rows.dtype == output.dtype
+        values, real = read(rows, HALVES, (None, None)), read(ids, "int64", (None, None)) >= 0
+        terms = values[read(row_of, "int32", real.shape)] * read(weights, "float32", real.shape)[..., None]
+        if fault == "no skipping":
+            terms, real = values[row_of.numpy()] * np.where(real, weights.numpy(), 1)[..., None], real | True
+        write(output, np.where(real[..., None], terms, 0).sum(axis=1), HALVES, (len(real), values.shape[1]))
+
+    return {"lightop": [fuse_silu_and_mul], "lightop.gemm_ops": [grougemm_bf16_fp16], "lightop.moe": [ep_gather]}
+
+
+def paddle_kernels(fault):
+    def moe_permute(hidden_states, scale, expert_routemap_topk, expert_prob_topk, num_experts, counts, alignment):
+        x = read(hidden_states, "bfloat16", (None, None))
+        ids = read(expert_routemap_topk, "int32", (len(x), None))
+        read(expert_prob_topk, "float32", ids.shape)
+        assert scale is None and ids.min() >= -1 and ids.max() < num_experts <= 384 and ids.shape[1] <= 16
+        assert isinstance(counts, list) and alignment & (alignment - 1) == 0
+        blocks, row_by_expert = [], np.full((len(x), num_experts), -1)
+        for expert, count in enumerate(counts):
+            tokens = np.flatnonzero((ids == expert).any(axis=1))[:: -1 if fault == "unstable order" else 1]
+            assert len(tokens) == count
+            row_by_expert[tokens, expert] = sum(map(len, blocks)) + np.arange(count)
+            blocks.append(np.concatenate([x[tokens], np.zeros((-count % alignment, x.shape[1]))]))
+        return new(np.concatenate(blocks), hidden_states), new(row_by_expert, expert_routemap_topk), None, None
+
+    def moe_unpermute(rows, row_by_expert, ids, row_weights, tokens, experts, *, using_weighted_combine=False):
+        values, row_of = read(rows, "bfloat16", (None, None)), read(row_by_expert, "int32", (tokens, experts))
+        slots, factors = read(ids, "int32", (tokens, None)), read(row_weights, "float32", (len(values), 1))
+        assert slots.min() >= -1 and slots.max() < experts and row_of.max() < len(values)
+        weighted = values * factors if using_weighted_combine and fault != "ignored weights" else values
+        return new(np.where(row_of[..., None] >= 0, weighted[row_of], 0).sum(axis=1), rows), None
+
+    def batched_gemm(lhs, rhs, batch_sizes, trans_lhs, trans_rhs):
+        assert isinstance(batch_sizes, list) and min(batch_sizes) >= 0 and trans_lhs is False and lhs.dtype == rhs.dtype
+        rows = read(lhs, ("bfloat16", "float32"), (None, None))
+        matrices = read(rhs, ("bfloat16", "float32"), (len(batch_sizes), None, None))
+        if fault == "tf32":
+            rows = rows.astype("float16")
+        offsets = np.cumsum([0, *batch_sizes])
+        return new(by_expert(rows, matrices if trans_rhs else matrices.transpose(0, 2, 1), offsets), lhs)
+
+    def swiglu(x):
+        return new(gated(read(x, (*HALVES, "float32"), (None, None)), fault), x)
+
+    return {
+        "paddle.nn.functional": [moe_permute, moe_unpermute, swiglu],
+        "paddle.incubate.nn.functional": [batched_gemm],
+    }
+
+
+# The framework, the hardware to pose as, and the ops.
+VENDORS = {
+    "xpu-paddle": ("paddle", "kunlunxin", fastdeploy),
+    "xpu-torch": ("torch", "kunlunxin", kunlun_ops),
+    "hpu-paddle": ("paddle", "gaudi", paddlenlp_ops),
+    "hpu-torch": ("torch", "gaudi", habana),
+    "dcu-torch": ("torch", "rocm", lightop),
+    "paddle_native-paddle": ("paddle", "some_gpu", paddle_kernels),
+}
+
+
+def pose_as(monkeypatch, framework, hardware):
+    """Makes a framework's CPU pass for other hardware, and returns it as a target."""
+    module = pytest.importorskip(framework)
+    monkeypatch.setattr(f"moe_hal._frameworks.{framework}_devices.hardware", lambda device: hardware)
+    if framework == "torch":
+        properties = SimpleNamespace(name="K100_AI", gcnArchName="gfx928:sramecc+:xnack-")
+        monkeypatch.setattr(module.cuda, "get_device_properties", lambda ordinal: properties)
+    return Target(framework)
+
+
+def _checked_against(real, stand_in):
+    """Paddle's wrapper exists without its kernel, so the adapter's arguments can be held to its real signature."""
+
+    def call(*args, **kwargs):
+        inspect.signature(real).bind(*args, **kwargs)
+        return stand_in(*args, **kwargs)
+
+    return stand_in if real is None else call
+
+
+def install_ops(monkeypatch, packages):
+    for package, functions in packages.items():
+        if package == "torch.ops.hpu":
+            module = sys.modules["torch"].ops.hpu
+        elif package.startswith("paddle."):
+            module = importlib.import_module(package)
+        else:
+            module = ModuleType(package)
+            monkeypatch.setitem(sys.modules, package, module)
+        for function in functions:
+            real = getattr(module, function.__name__, None) if package.startswith("paddle.") else None
+            monkeypatch.setattr(module, function.__name__, _checked_against(real, function), raising=False)
+
+
+def install(monkeypatch, name, fault=None):
+    framework, hardware, ops = VENDORS[name]
+    target = pose_as(monkeypatch, framework, hardware)
+    install_ops(monkeypatch, ops(fault))
+    if ops is paddle_kernels:
+        dtypes = {
+            "moe_permute": ["bfloat16"],
+            "moe_unpermute": ["bfloat16"],
+            "batched_gemm": ["bfloat16", "float32"],
+            "swiglu": [*HALVES, "float32"],
+        }
+        keys = {op: [f"(CPU, Undefined(AnyLayout), {dtype})" for dtype in dtypes[op]] for op in dtypes}
+        monkeypatch.setattr("moe_hal._frameworks.paddle_devices._registered_kernels", lambda: keys)
+        # The native CPU kernels would come first.
+        monkeypatch.setattr("moe_hal._platform.backends", lambda: {})
+    return target
