@@ -99,7 +99,9 @@ class NumpyFramework(Framework):
         return np.where(mask, chosen, np.asarray(otherwise, chosen.dtype))
 
     def clip(self, tensor: Tensor, low: float | None, high: float | None) -> Tensor:
-        return np.clip(tensor, *(None if bound is None else np.float32(bound) for bound in (low, high)))
+        return np.clip(
+            tensor, np.float32(-np.inf if low is None else low), np.float32(np.inf if high is None else high)
+        )
 
     def sum(self, tensor: Tensor, axis: int = -1) -> Tensor:
         return tensor.sum(axis, keepdims=True)

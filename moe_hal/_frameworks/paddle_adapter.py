@@ -12,6 +12,7 @@ import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with N
 import numpy as np
 import paddle
 
+from moe_hal._errors import UnsupportedError
 from moe_hal._frameworks import paddle_devices
 from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor
 
@@ -48,13 +49,16 @@ def _reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 def _assignable(tensor: Tensor) -> Tensor:
-    """The same memory, outside autograd and in a dtype that item assignment takes."""
-    return _reinterpret(tensor.detach(), paddle.int8) if _is_fp8(tensor) else tensor.detach()
+    """A separate tensor on the same memory, outside autograd and in a dtype that item assignment takes."""
+    if _is_fp8(tensor):
+        return _reinterpret(tensor.detach(), paddle.int8)
+    # detach() shares the very object that holds the address, so moving one would move both.
+    return _reinterpret(tensor.detach(), tensor.dtype) if tensor.place.is_custom_place() else tensor.detach()
 
 
 def _take_reinterpreted(tensor: Tensor, index: Tensor) -> Tensor:
     packed = tensor if tensor.is_contiguous() else paddle.assign(tensor)
-    if tensor.dtype == paddle.float16:
+    if ITEM_SIZE[_NAMES[tensor.dtype]] == 2:
         return _reinterpret(paddle.index_select(_reinterpret(packed, paddle.bfloat16), index), tensor.dtype)
     return _reinterpret(paddle.gather(_reinterpret(packed, paddle.uint8), index), tensor.dtype)
 
@@ -138,14 +142,29 @@ class PaddleFramework(Framework):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         if tensor.dtype == _DTYPES[dtype]:
             return tensor
+        if 0 in tensor.shape:
+            return self.empty(tensor.shape, dtype, tensor)
         if _DTYPES[dtype] in _HALVES and tensor.place.is_cpu_place() and _cpu_casts_truncate():
             with np.errstate(all="ignore"):
                 return self.from_numpy(self.to_numpy(tensor).astype(dtype))
         return tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        if 0 not in target.shape:
-            _assignable(target)[...] = _assignable(source)
+        if not _has_views() and (target.shape, target.dtype) == (source.shape, source.dtype) and 0 not in source.shape:
+            target.detach().copy_(source.detach(), False)  # a plain copy of bytes, which needs no kernel
+        else:
+            self._assign(target, ..., source)
+
+    def _assign(self, target: Tensor, key: Any, source: Tensor) -> None:
+        if 0 in source.shape:
+            return
+        alias = _assignable(target)
+        alias[key] = _assignable(source)
+        if self.pointer(alias) != self.pointer(target):
+            # A device that lacks the kernel leaves the result in new memory.
+            if not target.is_contiguous():
+                raise UnsupportedError(f"Paddle cannot write into a strided view on {self.device(target)}")
+            target.detach().copy_(_reinterpret(alias, target.dtype), False)
 
     def get_rows(self, tensor: Tensor, part: slice) -> Tensor:
         if _is_fp8(tensor) and not _has_views():
@@ -153,8 +172,7 @@ class PaddleFramework(Framework):
         return tensor[part]
 
     def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
-        if 0 not in source.shape:
-            _assignable(target)[start : start + source.shape[0]] = _assignable(source)
+        self._assign(target, slice(start, start + source.shape[0]), source)
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -178,6 +196,8 @@ class PaddleFramework(Framework):
         return self.cumsum(self.full([count], 1, "int32", like)) - 1
 
     def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
+        if 0 in shape:  # Paddle would leave it on the CPU
+            return self.empty(shape, dtype, like)
         return paddle._C_ops.full(list(shape), value, _DTYPES[dtype], like.place)
 
     def concat(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
