@@ -1,0 +1,130 @@
+"""The edges of the CPU kernels' own tiles, blocks, waves and chunks, on each instruction set."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+import moe_hal as mh
+from moe_hal.testing import (
+    Target,
+    assert_close,
+    assert_same_bits,
+    conformance,
+    random_routing,
+    random_weights,
+    reference,
+)
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+LAYOUTS = pytest.mark.parametrize("layout", ["out_in", "in_out"])
+FORMATS = pytest.mark.parametrize(
+    ("dtype", "quantization"), [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "int8")]
+)
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    monkeypatch.setenv("MOE_HAL_NUM_THREADS", "3")
+
+
+def normal(shape, dtype):
+    return np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
+
+
+def check_experts(x, routing, weights, **options):
+    y = mh.experts(x, routing, weights, backend="cpu", **options)
+    assert_close(y, reference.experts(x, routing, weights, **options))
+    return y
+
+
+@pytest.mark.parametrize("op", ["route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts"])
+def test_conformance(op):
+    results = [conformance.run(case, Target("numpy"), "cpu") for case in conformance.cases(op) if not case.large]
+    assert [str(result) for result in results if result.status == "fail"] == []
+    assert all("FP8" in result.detail for result in results if result.status == "unsupported")
+    assert any(result.status == "pass" for result in results)
+
+
+@LAYOUTS
+@FORMATS
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 65), (1024, 64), (2069, 35), (33, 2115)])
+def test_every_tile_height_and_ragged_edge(layout, dtype, quantization, inputs, outputs):
+    counts = [1, 2, 3, 0, 4, 5, 6, 7, 97]
+    w = random_weights(len(counts), outputs, inputs, dtype, quantization=quantization, biases=True, layout=layout)
+    rows, offsets = normal((sum(counts), inputs), dtype), np.cumsum([0, *counts])
+    options = {"layout": layout, "bias": w.down_bias, "scale": w.down_scale}
+    y = mh.grouped_gemm(rows, w.down, offsets, backend="cpu", **options)
+    expected = reference.grouped_gemm(rows, w.down, offsets, **options)
+    for begin, end in itertools.pairwise(offsets):
+        if (end - begin) * outputs > 30:  # fewer values could cancel to nearly nothing
+            assert_close(y[begin:end], expected[begin:end])
+    assert_close(y, expected)
+
+
+@LAYOUTS
+@FORMATS
+def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, monkeypatch):
+    # Skewed, so that one expert spans several blocks while others have a few rows.
+    weights = random_weights(12, 1061, 75, dtype, quantization=quantization, biases=True, layout=layout)
+    x, (factors, ids) = normal((250, 1061), dtype), random_routing(250, 12, 4, skew=2)
+    whole = check_experts(x, (factors, ids), weights)
+    for threads, part in [
+        (1, slice(None)),
+        (7, slice(None)),
+        (2, slice(0, 1)),
+        (5, slice(3, 10)),
+        (2, slice(100, 131)),
+    ]:
+        monkeypatch.setenv("MOE_HAL_NUM_THREADS", str(threads))
+        assert_same_bits(mh.experts(x[part], (factors[part], ids[part]), weights, backend="cpu"), whole[part])
+
+
+def test_a_batch_longer_than_one_chunk():
+    hidden, tokens = 1 << 16, 200  # a chunk holds 191 such tokens
+    weights, routing = random_weights(3, hidden, 1, "bfloat16"), random_routing(tokens, 3, 1)
+    x = np.lib.stride_tricks.sliding_window_view(normal(hidden + tokens - 1, "bfloat16"), hidden)
+    y = mh.experts(x, routing, weights, backend="cpu")
+    for part in slice(0, 2), slice(98, 102), slice(198, 200):
+        assert_same_bits(y[part], check_experts(x[part], (routing.weights[part], routing.ids[part]), weights))
+
+
+@LAYOUTS
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda w: np.ascontiguousarray(w.swapaxes(1, 2)).swapaxes(1, 2),
+        lambda w: w[::-1, ::-1, ::-1],
+        lambda w: w.repeat(2, axis=2)[:, :, ::2],
+        lambda w: np.broadcast_to(w[:, :1], w.shape),
+        lambda w: np.frombuffer(b"\0" + w.tobytes(), w.dtype, offset=1).reshape(w.shape),
+    ],
+    ids=["transposed", "reversed", "every other", "broadcast", "misaligned"],
+)
+def test_weights_are_read_through_any_view(layout, view):
+    weights = random_weights(3, 83, 70, layout=layout)
+    weights = dataclasses.replace(weights, gate_up=view(weights.gate_up), down=view(weights.down))
+    check_experts(normal((11, 83), "float32"), random_routing(11, 3, 2), weights)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("factor", [1, 1 + 2**-8, 1 + 2**-11, 1.5, 0.3, 2**-12, 1000])
+def test_every_16_bit_value_widens_and_rounds_as_numpy_does(dtype, factor):
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype)[None]
+    y = mh.unpermute(values, np.zeros((1, 1), np.int32), np.float32([[factor]]), backend="cpu")
+    with np.errstate(all="ignore"):
+        expected = (values.astype(np.float32) * np.float32(factor)).astype(dtype)
+        np.testing.assert_array_equal(y.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_silu"])
+def test_activations_are_accurate_value_by_value(activation):
+    far = np.geomspace(4, 1e38, 500)
+    gate = np.concatenate([np.linspace(-4, 4, 4001), far, -far]).astype(np.float32)
+    x = np.concatenate([gate, np.ones_like(gate)])[None]
+    with np.errstate(all="ignore"):
+        expected = reference.swiglu(x, activation=activation)
+    np.testing.assert_allclose(mh.swiglu(x, activation=activation, backend="cpu"), expected, rtol=3e-6, atol=1e-9)
+    assert np.isnan(mh.swiglu(np.float32([[np.nan, 1], [1, np.nan]]), activation=activation, backend="cpu")).all()
