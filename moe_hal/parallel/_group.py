@@ -55,4 +55,6 @@ def wrap_group(group: Any, framework: str | None) -> Group:
         raise ValueError("group is None, but Paddle and PyTorch both have a default group; pass group or framework")
     if not found and group is not None:
         raise TypeError(f"group is {group!r}; expected a Paddle or PyTorch process group that includes this process")
+    if not found and framework is not None:
+        raise ValueError(f"framework is {framework!r}, which has no default group; expected one to be initialised")
     return found[0] if found and found[0].size > 1 else Group()

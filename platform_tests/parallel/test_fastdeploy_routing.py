@@ -30,10 +30,9 @@ def check_three_results(results, logits, config, bias):
 
 
 def tables_on(target, placement):
-    """The tables of layer 1 as FastDeploy keeps them: views of tensors that cover every layer."""
-    slots, counts = (target.tensor([table, table]) for table in placement.replica_tables())
-    stats = target.tensor(np.ones((2, placement.num_experts)), "int32")
-    return (slots[1], counts[1], stats[1]), stats
+    """The three tables, and the statistics again. They start at 1, to tell adding from overwriting."""
+    stats = target.tensor(np.ones(placement.num_experts), "int32")
+    return (*map(target.tensor, placement.replica_tables()), stats), stats
 
 
 def layer_on(target, fuse=False, tables=None, **attributes):
@@ -106,9 +105,19 @@ def test_redundancy_tables_give_physical_ids_and_logical_statistics(target):
     assert_same_bits(np.array(PLACEMENT)[to_numpy(first[2])], logical)
     assert_same_bits(idle[2], logical[:0])
     loads = np.bincount(logical.ravel(), minlength=256)
-    assert to_numpy(stats).tolist() == [[1] * 256, (1 + 2 * loads).tolist()]
+    assert to_numpy(stats).tolist() == (1 + 2 * loads).tolist()
     fair_share = (loads / np.bincount(PLACEMENT))[list(PLACEMENT)]
     assert np.abs(np.bincount(to_numpy(first[2]).ravel(), minlength=288) - fair_share).max() < 1
+
+
+def test_statistics_reach_the_tensor_that_fastdeploy_slices_per_layer(target):
+    every_layer = target.tensor(np.zeros((2, 256)), "int32")
+    stats = every_layer[1]
+    if target.fw.pointer(stats) != target.fw.pointer(every_layer) + 4 * 256:
+        pytest.skip("slices are copies on this device")
+    tables = map(target.tensor, PLACEMENT.replica_tables())
+    fd.get_moe_scores(target.tensor(LOGITS), 8, 4, 8, 2.5, target.tensor(BIAS), True, *tables, stats)
+    assert to_numpy(every_layer).sum(1).tolist() == [0, 8 * len(LOGITS)]
 
 
 def test_counts_that_do_not_match_the_table_stay_inside_it(target):
@@ -152,7 +161,7 @@ def test_captured_routing_counts_every_replay(target, capture, assign, fuse):
     scores, weights, ids = step()
     check_three_results((scores, weights, np.array(PLACEMENT)[to_numpy(ids)]), logits, DEEPSEEK, bias)
     loads = np.bincount(reference.route(LOGITS, DEEPSEEK, bias=BIAS).ids.ravel(), minlength=256)
-    assert to_numpy(stats)[1].tolist() == (1 + 3 * loads).tolist()
+    assert to_numpy(stats).tolist() == (1 + 3 * loads).tolist()
 
 
 def test_moe_select_records_logical_ids_and_replays_them(target):
@@ -167,7 +176,7 @@ def test_moe_select_records_logical_ids_and_replays_them(target):
     ids, weights = fd.moe_select(layer, target.tensor([[0, 1, 2, 3]] * 2, "float32"), replay_ids=replay_ids)
     assert to_numpy(ids).tolist() in ([[0, 3], [-1, 1]], [[4, 3], [-1, 1]])
     np.testing.assert_allclose(to_numpy(weights), [[0.047426, 0.952574], [0, 1]], atol=1e-6)
-    assert to_numpy(stats)[1].tolist() == [4, 2, 3, 2]
+    assert to_numpy(stats).tolist() == [4, 2, 3, 2]
 
 
 def test_autograd_is_ignored(target, track_gradients):

@@ -103,6 +103,7 @@ def test_bad_input_is_named():
     for call, message in [
         (lambda: ExpertParallel(E, group="world"), "group is 'world'"),
         (lambda: ExpertParallel(E, framework="jax"), "framework is 'jax'"),
+        (lambda: ExpertParallel(E, framework="torch"), "has no default group"),
         (lambda: ExpertParallel(E, placement=range(7)), "placement is for 7 experts"),
         (lambda: ep.dispatch([1.0], routing), "x is a list"),
         (lambda: ep.dispatch(X, routing.ids), "routing is a ndarray"),

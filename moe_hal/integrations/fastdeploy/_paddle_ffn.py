@@ -14,6 +14,7 @@ from moe_hal._calls import ExpertsCall
 from moe_hal._config import SILU
 from moe_hal._errors import warn_once
 from moe_hal._frameworks import Device, Tensor
+from moe_hal._frameworks.paddle_devices import has_kernel
 from moe_hal._ops import swiglu
 from moe_hal.testing import relative_error, tolerance
 
@@ -27,10 +28,7 @@ _is_right: dict[Hashable, bool] = {}
 
 @functools.cache
 def _has_ops(device: Device) -> bool:
-    # The Python wrappers exist even where no kernel does, so only the registry can tell.
-    registry = paddle.base.core._get_registered_phi_kernels("function")
-    backend = f"({device.kind.upper()},"
-    if not all(any(key.startswith(backend) and "bfloat16" in key for key in registry.get(op, ())) for op in _OPS):
+    if not all(has_kernel(op, device, "bfloat16") for op in _OPS):
         return False
     return "using_weighted_combine" in inspect.signature(paddle.nn.functional.moe_unpermute).parameters
 
