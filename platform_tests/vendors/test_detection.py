@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -175,4 +176,4 @@ def test_import_and_discovery_load_no_framework():
         "assert not load_errors, load_errors;"
         "assert not {'torch', 'paddle', 'transformers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

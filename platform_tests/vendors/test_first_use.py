@@ -55,8 +55,6 @@ def calls(target):
 
 
 def test_right_kernels_pass_for_every_option(add_backends, target):
-    if target.platform != "cpu":
-        pytest.skip("the stand-in kernels here are the CPU's composites")
     ops = ("route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts")
     add_backends(Backend("vendor", lambda: [Kernel(op, "kernel", right) for op in ops], priority=50))
     for op, args, kwargs in calls(target):
@@ -179,6 +177,19 @@ def test_check_waits_until_capture_is_over(vendor, monkeypatch):
     monkeypatch.setattr(framework_named("numpy"), "is_capturing", lambda device: True)
     mh.swiglu(X[:2])
     assert len(ran) == 4
+
+
+@pytest.mark.cuda
+def test_check_stays_out_of_a_real_graph(vendor):
+    torch, ran = pytest.importorskip("torch"), []
+    vendor("swiglu", lambda call: ran.append(1) or right(call))
+    x, graph = torch.from_numpy(X).cuda(), torch.cuda.CUDAGraph()
+    mh.swiglu(x, backend="cuda")
+    with pytest.warns(mh.FallbackWarning, match="during graph capture"), torch.cuda.graph(graph):
+        y = mh.swiglu(x)
+    graph.replay()
+    assert_close(y, reference.swiglu(X))
+    assert not ran and mh.explain(mh.swiglu, x).backend == "vendor"
 
 
 def test_kernel_may_call_its_own_op(vendor):

@@ -9,12 +9,12 @@ import importlib
 import inspect
 import math
 import sys
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import pytest
 
-from moe_hal._frameworks import framework_of
+from moe_hal._frameworks import framework_named, framework_of, installed_frameworks
 from moe_hal.testing import Target
 
 HALVES = ("bfloat16", "float16")
@@ -254,11 +254,12 @@ VENDORS = {
 
 def pose_as(monkeypatch, framework, hardware):
     """Makes a framework's CPU pass for other hardware, and returns it as a target."""
-    module = pytest.importorskip(framework)
+    pytest.importorskip(framework)
     monkeypatch.setattr(f"moe_hal._frameworks.{framework}_devices.hardware", lambda device: hardware)
-    if framework == "torch":
-        properties = SimpleNamespace(name="K100_AI", gcnArchName="gfx928:sramecc+:xnack-")
-        monkeypatch.setattr(module.cuda, "get_device_properties", lambda ordinal: properties)
+    monkeypatch.setattr("moe_hal.backends.dcu._detect._description", lambda fw, device: "K100_AI gfx928")
+    for name in installed_frameworks():  # a real accelerator stays out of the pretence
+        if name in sys.modules:
+            monkeypatch.setattr(framework_named(name), "accelerators", list)
     return Target(framework)
 
 

@@ -1,0 +1,69 @@
+"""Tests for a process in which Paddle has loaded the host-memory intel_hpu. test_host_device.py starts it."""
+
+import json
+
+import numpy as np
+import pytest
+from vendor_stand_ins import install_ops, paddlenlp_ops
+
+import moe_hal as mh
+from moe_hal._cli import main
+from moe_hal._frameworks import Device
+from moe_hal.testing import Target, assert_close, conformance, random_routing, random_weights, reference
+
+HPU = Target("paddle", Device("intel_hpu", 0))
+CASES = [case for case in conformance.cases() if not case.large]
+
+
+def layer(target):
+    x = target.tensor(np.random.default_rng(0).standard_normal((9, 32)), "bfloat16")
+    routing = tuple(map(target.tensor, random_routing(9, 4, 2)))
+    return x, routing, target.weights(random_weights(4, 32, 16, "bfloat16"))
+
+
+def test_detection(capsys):
+    assert mh.current_platform().is_hpu() and mh.platform_of(HPU.tensor([1.0])).is_hpu()
+    assert mh.platform_of(Target("paddle").tensor([1.0])).is_cpu()
+    with pytest.warns(mh.FallbackWarning, match="paddlenlp_ops cannot be imported"):
+        assert main(["info", "--json", "--platform", "hpu"]) == 0
+    (report,) = json.loads(capsys.readouterr().out)["targets"]
+    assert report["devices"] == ["intel_hpu:0", "intel_hpu:1"]
+    assert {(choice["backend"], choice["kernel"]) for choice in report["ops"].values()} == {("composite", "static")}
+
+
+def test_kernels_that_the_device_lacks_are_not_left_to_the_cpu():
+    rejected = mh.explain(mh.swiglu, HPU.tensor(np.ones((2, 8)), "float32")).rejected
+    assert "has no swiglu kernel for float32 on intel_hpu" in rejected["paddle_native:swiglu"]
+
+
+def test_vendor_op_runs_on_the_tensors_device_with_the_callers_weights(monkeypatch):
+    import paddle
+
+    second, seen = Target("paddle", Device("intel_hpu", 1)), []
+    (real,) = paddlenlp_ops(None)["paddlenlp_ops"]
+
+    def mixture_of_experts(*args):
+        seen.append((paddle.device.get_device(), [view.data_ptr() for view in args[4]]))
+        return real(*args)
+
+    install_ops(monkeypatch, {"paddlenlp_ops": [mixture_of_experts]})
+    x, routing, weights = layer(second)
+    y = mh.experts(x, routing, weights, backend="hpu")
+    assert_close(y, reference.experts(x, routing, weights))
+    assert seen[-1] == ("intel_hpu:1", [weights.down.data_ptr() + expert * 32 * 16 * 2 for expert in range(4)])
+    assert (second.fw.device(y), paddle.device.get_device()) == (second.device, "intel_hpu:0")
+
+
+def test_wrong_vendor_op_is_demoted_and_fails_verify(monkeypatch):
+    install_ops(monkeypatch, paddlenlp_ops("exclusive range"))
+    with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):
+        assert_close(mh.experts(*layer(HPU)), reference.experts(*layer(HPU)))
+    assert main(["verify", "--platform", "hpu", "--framework", "paddle", "--backend", "hpu"]) == 1
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_conformance(monkeypatch, case):
+    """The vendor's op serves what it can, and the composites the rest."""
+    install_ops(monkeypatch, paddlenlp_ops(None))
+    result = conformance.run(case, HPU)
+    assert result.status == "pass", str(result)

@@ -1,0 +1,28 @@
+"""Builds a real Paddle custom device named intel_hpu on host memory, and runs on_host_device.py with it."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("part", ["conformance", "not conformance"])
+def test_custom_device(tmp_path, part):
+    paddle = importlib.util.find_spec("paddle")
+    if paddle is None or not shutil.which("c++"):
+        pytest.skip("needs Paddle and a C++ compiler")
+    headers = Path(paddle.origin).parent / "include"
+    build = ["c++", "-std=c++17", "-shared", "-fPIC", f"-I{headers}", HERE / "host_device.cc"]
+    subprocess.run([*build, "-o", tmp_path / "libhost_device.so"], check=True)
+
+    # The device becomes Paddle's default, so it needs a process of its own. It has no kernels for strided views.
+    env = {**os.environ, "CUSTOM_DEVICE_ROOT": str(tmp_path), "FLAGS_use_stride_kernel": "0"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--framework=paddle", HERE / "on_host_device.py"]
+    done = subprocess.run([*command, "-k", part], env=env, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
