@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_hal._config import RouterConfig, Routing
@@ -59,6 +59,13 @@ def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int) -> No
         fw.copy_into(record, fw.cast(ids, fw.dtype(record)))
 
 
+def _reshaped(fw: Framework, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    # To Paddle 2.6, a 0 in a new shape means "as before".
+    if fw.name == "paddle" and 0 in shape:
+        return fw.zeros(shape, fw.dtype(tensor), tensor)
+    return tensor.reshape(shape)
+
+
 def _add(fw: Framework, a: Tensor, b: Tensor) -> Tensor:
     if fw.name == "torch":
         return a + b
@@ -81,11 +88,11 @@ class LayerForward:
     parallel: Any
     backend: str | None
 
-    def _rows(self, x: Tensor) -> Tensor:
+    def _rows(self, fw: Framework, x: Tensor) -> Tensor:
         shape, hidden = x.shape, self.router_weight.shape[1]
         if not shape or shape[-1] != hidden:
             raise ValueError(f"x has shape {list(shape)}; expected [..., {hidden}]")
-        return x if len(shape) == 2 else x.reshape([math.prod(shape[:-1]), hidden])
+        return x if len(shape) == 2 else _reshaped(fw, x, [math.prod(shape[:-1]), hidden])
 
     def _logits(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return fw.logits(rows, weight, bias) if isinstance(fw, Tracer) else logits_of(fw, rows, weight, bias)
@@ -102,9 +109,10 @@ class LayerForward:
 
     def _route(self, fw: Framework, choose: Any, rows: Tensor, replay_ids: Tensor | None) -> Routing:
         if replay_ids is not None:
-            adapter_for(replay_ids, "replay_ids")
+            if adapter_for(replay_ids, "replay_ids").name != fw.name:
+                raise TypeError(f"replay_ids is a {type(replay_ids).__name__}; expected a {fw.name} tensor, like x")
             if len(replay_ids.shape) > 2:
-                replay_ids = replay_ids.reshape([math.prod(replay_ids.shape[:-1]), replay_ids.shape[-1]])
+                replay_ids = _reshaped(fw, replay_ids, [math.prod(replay_ids.shape[:-1]), replay_ids.shape[-1]])
             if tuple(replay_ids.shape) != (rows.shape[0], self.config.top_k):
                 raise ValueError(
                     f"replay_ids has shape {list(replay_ids.shape)}; expected [{rows.shape[0]}, {self.config.top_k}]"
@@ -119,7 +127,8 @@ class LayerForward:
         return outside_paddle_graph(self._route_alone, x, replay_ids)
 
     def _route_alone(self, x: Tensor, replay_ids: Tensor | None) -> Routing:
-        return self._route(adapter_for(x, "x"), self._choose, self._rows(x), replay_ids)
+        fw = adapter_for(x, "x")
+        return self._route(fw, self._choose, self._rows(fw, x), replay_ids)
 
     def forward(
         self, x: Tensor, *, replay_ids: Tensor | None = None, record: Any = None, capacity: int | None = None
@@ -137,7 +146,7 @@ class LayerForward:
         fw, parallel = adapter_for(x, "x"), self.parallel
         if capacity is not None and not hasattr(parallel, "local_experts"):
             raise ValueError(f"capacity is {capacity!r}, but the layer is not expert-parallel; expected None")
-        rows = self._rows(x)
+        rows = self._rows(fw, x)
         routing = self._route(fw, self._choose, rows, replay_ids)
         if record is not None:
             _record_ids(fw, record, routing.ids, self.router_weight.shape[0])
@@ -149,7 +158,7 @@ class LayerForward:
         shared = self.shared
         if shared is not None and rows.shape[0]:
             y = _add(fw, y, experts(rows, self._route(fw, self._choose_shared, rows, None), shared, **options))
-        return y if rows is x else y.reshape(x.shape)
+        return y if rows is x else _reshaped(fw, y, x.shape)
 
     def warmup(self, max_tokens: int = 8192, dtype: Any = None) -> None:
         """Compile every kernel that batches of up to `max_tokens` need, so that no request waits for one.

@@ -15,7 +15,7 @@ import torch
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
 from moe_hal._config import Activation, Permuted, RouterConfig, Routing
 from moe_hal._dispatch import forced_backend, runner_for
-from moe_hal._frameworks import Tensor
+from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.torch_adapter import ADAPTER, TorchFramework
 from moe_hal._logits import logits_of
 from moe_hal._tracing import Tracer
@@ -163,3 +163,6 @@ class TorchTracer(TorchFramework, Tracer):
 
 
 TORCH_TRACER = TorchTracer()
+
+# torch.compile cannot follow the first look-up of a tensor type, which imports its adapter.
+framework_of(torch.empty(0, device="cpu"))

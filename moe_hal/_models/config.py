@@ -76,14 +76,15 @@ class ModelConfig:
     def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
         """The entry of `choices` that the key's value names."""
         name, value = self._lookup((key,), None)
-        if not isinstance(value, str) or value not in choices:
+        spelled = value.strip().lower() if isinstance(value, str) else None
+        if spelled not in choices:
             raise ValueError(f"{name} is {value!r}, which moe_hal does not support; expected {', '.join(choices)}")
-        return choices[value]
+        return choices[spelled]
 
     def section(self, key: str) -> Mapping[str, Any]:
-        name, value = self._lookup((key,), {}) if key in self.values else (key, {})
+        value = self.values[key] if self.has(key) else {}
         if not isinstance(value, Mapping):
-            raise ValueError(f"{name} is {value!r}; expected an object")
+            raise ValueError(f"{key} in {self.origin} is {value!r}; expected an object")
         return value
 
 

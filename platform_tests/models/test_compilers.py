@@ -27,7 +27,7 @@ def torch(target):
 
 @pytest.fixture
 def paddle():
-    return pytest.importorskip("paddle")
+    return pytest.importorskip("paddle", "3.0", reason="Paddle 2's translator fails on closures and keyword arguments")
 
 
 def fused(layer, config=ROUTER):
@@ -138,7 +138,9 @@ def test_the_very_first_call_can_be_a_compiled_one():
 import torch, moe_hal as mh
 
 def run(x, logits, gate_up, down):
-    return mh.experts(x, mh.route(logits, mh.RouterConfig(2)), mh.ExpertWeights(gate_up, down))
+    weights = mh.ExpertWeights(gate_up, down)
+    config = mh.RouterConfig(2, renormalize=True, topk_reduce_func=lambda w: w.sum(-1, keepdim=True))
+    return mh.experts(x, mh.route(logits, config), weights)
 
 args = torch.randn(5, 16), torch.randn(5, 4), torch.randn(4, 16, 16), torch.randn(4, 16, 8)
 assert torch.equal(torch.compile(run, fullgraph=True, backend="eager")(*args), run(*args))

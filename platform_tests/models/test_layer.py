@@ -70,6 +70,15 @@ def test_batch_invariance_covers_the_router_and_the_gate(target):
     assert_close(layer(x, replay_ids=routing.ids), whole)
 
 
+def test_padded_tiles_change_no_routing(monkeypatch):
+    """The way that CUDA keeps the router batch-invariant."""
+    layer, x = make_layer(NUMPY), tokens(NUMPY, 70)
+    monkeypatch.setattr("moe_hal._layer_forward.platform_of", lambda tensor: mh.Platform("cuda"))
+    tiled = dataclasses.replace(layer, batch_invariant=True)
+    assert_close(tiled(x), in_float64(layer, x))
+    assert_close(tiled(x, replay_ids=layer.route(x).ids), in_float64(layer, x))
+
+
 def test_an_update_in_place_takes_effect(target):
     layer, newer, x = make_layer(target), make_layer(target, seed=5), tokens(target, 9)
     layer(x)

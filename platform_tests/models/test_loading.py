@@ -119,6 +119,17 @@ def test_an_expert_parallel_rank_reads_only_its_own_experts(tmp_path, local):
         assert_same_bits(layer.weights.down[slot], make_tensors()[f"experts.{expert}.down_proj.weight"])
 
 
+@pytest.mark.parametrize("kind", ["expert", "tensor"])
+def test_a_parallel_layer_adds_the_shared_expert_once(target, tmp_path, kind):
+    """In a group of one, with the experts out of order. platform_tests/parallel has the real processes."""
+    placement = mh.parallel.Placement(range(EXPERTS)[::-1], 1)
+    parallel = (
+        mh.parallel.ExpertParallel(EXPERTS, placement=placement) if kind == "expert" else mh.parallel.TensorParallel()
+    )
+    layer, x = load(write_checkpoint(tmp_path), target, parallel=parallel), hidden_states()
+    assert_close(layer(target.tensor(x)), expected_output(make_tensors(), x))
+
+
 def test_only_the_layers_shards_are_downloaded_and_all_from_one_commit(tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     remote, snapshot, fetched = write_checkpoint(tmp_path / "remote", sharded=True), tmp_path / "c0ffee", {}
@@ -148,6 +159,7 @@ AS_SAVED = {
     "windows-1252": json.dumps(make_config(_name_or_path="C:\\Users\\Zoë"), ensure_ascii=False).encode("cp1252"),
     "floats": {key: float(value) if type(value) is int else value for key, value in make_config().items()},
     "quoted": {key: str(value) for key, value in make_config().items()},
+    "shouted": make_config(hidden_act=" SiLU", norm_topk_prob="TRUE"),
     "nulls": make_config(quantization_config=None, text_config=None, hidden_act=None, scoring_func=None),
     "nested": {"model_type": "some_vlm", "hidden_size": 4, "text_config": make_config()},
     "nested-untyped": {"model_type": "deepseek_v3", "text_config": make_config(model_type=None)},

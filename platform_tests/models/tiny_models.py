@@ -53,6 +53,8 @@ def tiny_model(name, experts_implementation="eager", **overrides):
     for index in range(config.num_hidden_layers):
         for key, tensor in moe_block(model, index).state_dict().items():
             tensor.normal_(std=0.03 if "e_score" in key else 0.15)
+        if name == "gpt_oss":  # transformers 5.17 fixes the limit at 7, whatever the config says
+            moe_block(model, index).experts.limit = config.swiglu_limit
     return model.eval()
 
 
