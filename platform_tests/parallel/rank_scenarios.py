@@ -276,18 +276,31 @@ def write_checkpoint(folder, router, weights):
     from safetensors.numpy import save_file
 
     tensors = {"gate.weight": router}
-    for expert, (gate_up, down) in enumerate(zip(weights.gate_up, weights.down, strict=True)):
-        for name, matrix in ("gate", gate_up[:WIDTH]), ("up", gate_up[WIDTH:]), ("down", down):
-            tensors[f"experts.{expert}.{name}_proj.weight"] = matrix
+    stacks = {
+        "weight": (weights.gate_up, weights.down),
+        "weight_scale_inv": (weights.gate_up_scale, weights.down_scale),
+    }
+    for kind, (gate_up, down) in stacks.items():
+        for expert in range(0 if down is None else len(down)):
+            for name, matrix in zip(("gate", "up", "down"), (*np.split(gate_up[expert], 2), down[expert]), strict=True):
+                tensors[f"experts.{expert}.{name}_proj.{kind}"] = matrix
     save_file({f"model.layers.0.mlp.{name}": t for name, t in tensors.items()}, f"{folder}/model.safetensors")
     config = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": H, "moe_intermediate_size": WIDTH}
     config |= {"num_experts": len(router), "num_experts_per_tok": K, "norm_topk_prob": True}
+    if weights.quantization:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     Path(folder, "config.json").write_text(json.dumps(config))
 
 
 @scenario
 def a_layer_loads_its_own_experts_and_records_logical_ids(job):
-    weights, target = all_weights(12), job.target
+    for quantization in formats_of(job):
+        if quantization != "int8":  # checkpoints do not come in it
+            check_layers(job, all_weights(12, quantization))
+
+
+def check_layers(job, weights):
+    target = job.target
     router = (np.random.default_rng(0).standard_normal((12, H)) / 16).astype("bfloat16")
     ep = ExpertParallel(12, job.group, rebalance(range(12), 12 + job.size, job.size))
     with tempfile.TemporaryDirectory() as folder:
@@ -301,15 +314,15 @@ def a_layer_loads_its_own_experts_and_records_logical_ids(job):
         x, _, (host, _) = tokens_of(job, count, 12, seed=seed)
         return x, (host, mh.route(host.astype("float32") @ router.astype("float32").T, layer.config))
 
-    x, host = inputs(0 if job.rank == 0 else 6, job.rank)
+    x, host = inputs(0 if job.rank == 0 else 32, job.rank)
     record = target.tensor(np.full((len(host[0]), K), -1), "int32")
     check_result(job, layer(x, record=record), host, weights, "exact")
     ep.apply_placement(rebalance(range(12, 0, -1), 12 + job.size, job.size), layer.weights)
-    check_result(job, layer.as_module()(x, capacity=8, replay_ids=record), host, weights, "moved and replayed")
+    check_result(job, layer.as_module()(x, capacity=40, replay_ids=record), host, weights, "moved and replayed")
     with job.checking():
         assert layer.weights.num_experts == 12 // job.size + 1
         assert to_numpy(record).tolist() == host[1].ids.tolist()
-    x, host = inputs(6, 0)
+    x, host = inputs(32, 0)
     check_result(job, split(x), host, weights, "tensor parallel")
 
 
