@@ -36,7 +36,8 @@ def install(session: nox.Session, *requirements: str) -> None:
     """Install moe_hal's dependencies and `requirements`. moe_hal itself is imported from the checkout."""
     session.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if session.venv_backend != "none":
-        # Byte-compiling all of PyTorch takes longer than compiling the part that is imported.
+        # Byte-compiling all of PyTorch takes far longer than compiling what is imported, as long as that is kept.
+        session.env["PYTHONDONTWRITEBYTECODE"] = ""
         session.install("--no-compile", *PYPROJECT["project"]["dependencies"], *requirements)
 
 
@@ -129,8 +130,7 @@ def add_platform_session(platform: str) -> None:
         report = str(session.run(*info, silent=True, success_codes=(0, 3)) or "")
         if absent := re.search(rf"^found no {platform} device.*", report, re.MULTILINE):
             (session.error if REQUIRE_HARDWARE in session.posargs else session.skip)(absent[0])
-        install(session, *EXTRAS.get(platform, ()))
-        session.run(*info)
+        print(report)
         session.run("python", "-m", "moe_hal", "verify", "--platform", platform)
         pytest(session, "--platform", platform)
 

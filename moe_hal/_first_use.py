@@ -57,10 +57,11 @@ def check(backend: Backend, kernel: Kernel, call: Call) -> str | None:
     variant = variant_of(backend, kernel, call)
     if variant in _verdicts:
         return _verdicts[variant]
-    if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
-        return CAPTURING
     _verdicts[variant] = BEING_CHECKED  # for a kernel that calls its own op
     try:
+        runner_of(kernel, call)  # a missing kernel shows here, before any probe is built
+        if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
+            return CAPTURING
         reason = _try_probe(kernel, call)
     except Exception as error:
         if isinstance(error, KernelUnavailable) or is_out_of_memory(error):

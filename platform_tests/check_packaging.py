@@ -11,6 +11,7 @@ import sys
 import tarfile
 import zipfile
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import pytest
 
@@ -19,8 +20,8 @@ ROOT = Path(__file__).parents[1]
 
 def run(*command, cwd):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, stdout=PIPE, stderr=STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
     return done.stdout
 
 
@@ -73,7 +74,7 @@ def files_in(package):
 
 
 def test_wheel_built_from_the_sdist(checkout, tmp_path, sources, package_files):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=checkout)
+    assert "would be ignored" not in run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=checkout)
     (sdist,), (wheel,) = tmp_path.glob("*.tar.gz"), tmp_path.glob("*-py3-none-any.whl")
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if "__pycache__" in name]

@@ -54,11 +54,11 @@ def test_vendor_op_runs_on_the_tensors_device_with_the_callers_weights(monkeypat
     assert (second.fw.device(y), paddle.device.get_device()) == (second.device, "intel_hpu:0")
 
 
-def test_wrong_vendor_op_is_demoted_and_fails_verify(monkeypatch):
+def test_wrong_vendor_op_is_demoted_and_fails_the_suite(monkeypatch):
     install_ops(monkeypatch, paddlenlp_ops("exclusive range"))
     with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):
         assert_close(mh.experts(*layer(HPU)), reference.experts(*layer(HPU)))
-    assert main(["verify", "--platform", "hpu", "--framework", "paddle", "--backend", "hpu"]) == 1
+    assert conformance.run(conformance.cases("experts")[0], HPU, "hpu:paddlenlp_ops").status == "fail"
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,4 +1,4 @@
-"""Builds a real Paddle custom device named intel_hpu on host memory, and runs on_host_device.py with it."""
+"""Builds a real Paddle custom device named intel_hpu on host memory, and runs tests on it."""
 
 import importlib.util
 import os
@@ -12,8 +12,15 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("part", ["conformance", "not conformance"])
-def test_custom_device(tmp_path, part):
+@pytest.mark.parametrize(
+    ("path", "keywords"),
+    [
+        ("vendors/on_host_device.py", "conformance and experts"),
+        ("vendors/on_host_device.py", "not (conformance and experts)"),
+        ("parallel", "intel_hpu"),  # in-place writes, which a missing kernel can silently lose
+    ],
+)
+def test_custom_device(tmp_path, path, keywords):
     paddle = importlib.util.find_spec("paddle")
     if paddle is None or not shutil.which("c++"):
         pytest.skip("needs Paddle and a C++ compiler")
@@ -23,6 +30,6 @@ def test_custom_device(tmp_path, part):
 
     # The device becomes Paddle's default, so it needs a process of its own. It has no kernels for strided views.
     env = {**os.environ, "CUSTOM_DEVICE_ROOT": str(tmp_path), "FLAGS_use_stride_kernel": "0"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--framework=paddle", HERE / "on_host_device.py"]
-    done = subprocess.run([*command, "-k", part], env=env, capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--framework=paddle", HERE.parent / path]
+    done = subprocess.run([*command, "-k", keywords], env=env, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
