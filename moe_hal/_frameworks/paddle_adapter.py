@@ -137,6 +137,8 @@ class PaddleFramework(Framework):
         return tensor if tensor.is_contiguous() else self.clone(tensor)
 
     def clone(self, tensor: Tensor) -> Tensor:
+        if 0 in tensor.shape:
+            return self.empty(tensor.shape, self.dtype(tensor), tensor)
         return paddle.assign(tensor.detach())
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
@@ -257,8 +259,9 @@ class PaddleFramework(Framework):
             product = paddle.matmul(self.cast(a, dtype), self.cast(b, dtype), transpose_y=transpose_b)
             return self.cast(product, "float32")
 
-        if a.dtype in _HALVES and self.device(a) != CPU:
-            # A device that lacks the kernel hands it to the CPU, which raises.
+        device = self.device(a)
+        if a.dtype in _HALVES and device != CPU and paddle_devices.has_kernel("matmul", device, self.dtype(a)):
+            # An XPU model that lacks a registered kernel hands it to the CPU, which raises.
             with suppress(RuntimeError):
                 return multiply(self.dtype(a))
         # The setting is process-wide, so switching it off here would race with other threads.

@@ -64,7 +64,7 @@ def test_writes_land_in_the_callers_memory(target, dtype):
 def test_empty_results_stay_on_the_device(target):
     fw = target.fw
     empty = fw.zeros([0, 3], "float32", target.tensor([1.0], "float32"))
-    assert fw.device(empty) == fw.device(fw.cast(empty, "bfloat16")) == target.device
+    assert fw.device(empty) == fw.device(fw.cast(empty, "bfloat16")) == fw.device(fw.clone(empty)) == target.device
 
 
 @pytest.mark.parametrize("half", ["bfloat16", "float16"])
