@@ -76,7 +76,7 @@ class ModelConfig:
     def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
         """The entry of `choices` that the key's value names."""
         name, value = self._lookup((key,), None)
-        spelled = value.strip().lower() if isinstance(value, str) else None
+        spelled = value.strip().lower() if isinstance(value, str) else ""
         if spelled not in choices:
             raise ValueError(f"{name} is {value!r}, which moe_hal does not support; expected {', '.join(choices)}")
         return choices[spelled]

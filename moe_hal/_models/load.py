@@ -19,6 +19,7 @@ from moe_hal._weights import ExpertWeights
 
 # Listed, not matched by pattern: a multi-token-prediction head has "layers" of its own.
 _MODEL_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
+_FP8_SETTINGS = {"quant_method": ["fp8"], "fmt": ["e4m3", "float8_e4m3fn"], "activation_scheme": ["dynamic"]}
 
 
 def _check_layer(family: Family, config: ModelConfig, layer: Any) -> None:
@@ -45,8 +46,8 @@ def _check_quantization(config: ModelConfig) -> bool:
     quantization = ModelConfig(f"the quantization_config of {config.origin}", section, defaults)
     if not quantization.has("quant_method"):
         raise ValueError(f"{quantization.origin} is {dict(section)}; expected one whose quant_method is 'fp8'")
-    for key, supported in (("quant_method", "fp8"), ("fmt", "e4m3"), ("activation_scheme", "dynamic")):
-        quantization.choice(key, {supported: None})
+    for key, supported in _FP8_SETTINGS.items():
+        quantization.choice(key, dict.fromkeys(supported))
     if quantization.counts("weight_block_size") != [FP8_BLOCK, FP8_BLOCK]:
         raise ValueError(
             f"weight_block_size in {quantization.origin} is {section.get('weight_block_size')}, an fp8 format that "

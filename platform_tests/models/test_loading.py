@@ -94,7 +94,7 @@ def test_fp8_keeps_every_block_with_its_own_scale(target, tmp_path, width):
 
 
 def test_stacked_fp8_with_bf16_scales_equals_separate_experts(tmp_path):
-    config = make_config(quantization_config=FP8 | {"scale_fmt": "ue8m0"})
+    config = make_config(quantization_config=FP8 | {"scale_fmt": "ue8m0", "fmt": "float8_e4m3fn"})
     tensors = {
         k: v.astype("bfloat16") if "scale_inv" in k else v for k, v in make_tensors(128, "float8_e4m3fn").items()
     }
