@@ -8,7 +8,7 @@ from typing import Any
 from moe_hal._calls import Call
 from moe_hal._config import Activation, Permuted, Routing
 from moe_hal.backends.cpu._library import library
-from moe_hal.backends.cpu._threads import gomp_parallel, thread_count
+from moe_hal.backends.cpu._threads import team
 from moe_hal.plugin import (
     ExpertsCall,
     Framework,
@@ -50,8 +50,7 @@ class _Function:
                 if not address:
                     raise ValueError(f"{name} has a shape but no memory; expected a tensor that holds values")
                 fields[name] = (address, *self.formats[name])
-        team = self.ffi.new(self.team_type, (thread_count(fw), gomp_parallel(fw)))
-        if self.function(self.ffi.new(self.arguments_type, fields), team):
+        if self.function(self.ffi.new(self.arguments_type, fields), self.ffi.new(self.team_type, team(fw))):
             raise MemoryError(f"moe_hal could not allocate scratch memory for {self.name}")
 
 
@@ -121,7 +120,7 @@ def _experts(function: _Function, call: ExpertsCall) -> Tensor:
 
 def _objection(call: Call) -> str | None:
     fw = call.fw
-    tensors = [value for value in call if isinstance(value, fw.tensor_type)]
+    tensors: list[Tensor] = [value for value in call if isinstance(value, fw.tensor_type)]
     if isinstance(call, ExpertsCall):
         tensors += call.weights.tensors().values()
     if any(fw.dtype(tensor) == "float8_e4m3fn" for tensor in tensors):

@@ -90,7 +90,7 @@ def _load(binary: bytes, declarations: str) -> Library:
     """Load the very bytes that were checked, so that nothing done to the cache afterwards can matter."""
     ffi = cffi.FFI()
     ffi.cdef(declarations)
-    flags = ffi.RTLD_NOW | getattr(os, "RTLD_NODELETE", 0)  # the pool's threads outlive every reference to it
+    flags = getattr(os, "RTLD_NODELETE", 0)  # the pool's threads outlive every reference to it
     if sys.platform == "linux":
         # From memory, since temporary folders are often mounted noexec. The descriptor stays open: the loader
         # knows libraries by path, and would mistake another library under the same number for this one.

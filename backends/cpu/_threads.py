@@ -16,12 +16,18 @@ _MOST_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40  # a process flag in /proc/self/stat
 
 
-def thread_count(fw: Framework) -> int:
-    """Read on every call, so that a change takes effect at once."""
-    if chosen := os.environ.get("MOE_HAL_NUM_THREADS"):
-        if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= _MOST_THREADS:
-            raise ValueError(f"MOE_HAL_NUM_THREADS is {chosen!r}; expected 1 to {_MOST_THREADS}")
-        return int(chosen)
+def team(fw: Framework) -> tuple[int, int]:
+    """The fields of `Team` in api.h. They are read on every call, so that a change takes effect at once."""
+    usual = _usual_count(fw)
+    chosen = os.environ.get("MOE_HAL_NUM_THREADS")
+    if chosen and not (chosen.strip().isdecimal() and 1 <= int(chosen) <= _MOST_THREADS):
+        raise ValueError(f"MOE_HAL_NUM_THREADS is {chosen!r}; expected 1 to {_MOST_THREADS}")
+    count = int(chosen or usual)
+    # OpenMP would start and end threads at every call if our team's size differed from the framework's.
+    return count, _gomp_parallel(fw) if count == usual else 0
+
+
+def _usual_count(fw: Framework) -> int:
     if fw.name == "torch":
         # PyTorch has already weighed OMP_NUM_THREADS, the affinity and set_num_threads.
         return int(sys.modules["torch"].get_num_threads())
@@ -41,14 +47,15 @@ def _cpu_quota() -> int:
 
 
 @functools.cache
-def gomp_parallel(fw: Framework) -> int:
+def _gomp_parallel(fw: Framework) -> int:
     """The address of the function that runs work on the framework's OpenMP threads, or 0 to use our own."""
     if fw.name == "numpy":
         return 0
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError, AttributeError, KeyError):
         # OpenMP does not survive a fork. The library sees later forks itself, but not one before it was loaded.
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if not flags & _FORKED_WITHOUT_EXEC:
-            # The global scope is where the framework's own calls are resolved, if several runtimes are loaded.
-            return ctypes.cast(ctypes.CDLL(None).GOMP_parallel, ctypes.c_void_p).value or 0
+            # PyTorch puts its runtime in the global scope. Paddle's is found among its module's dependencies.
+            scope = sys.modules["paddle.base.libpaddle"].__file__ if fw.name == "paddle" else None
+            return ctypes.cast(ctypes.CDLL(scope).GOMP_parallel, ctypes.c_void_p).value or 0
     return 0

@@ -37,7 +37,9 @@ def main():
             sys.exit(f"AddressSanitizer missed a deliberate overrun:\n{report}")
         # With its default capture, pytest would take a sanitizer's last words down with it.
         pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", str(HERE / "test_cpu_kernels.py")]
-        return subprocess.run([*pytest, *sys.argv[1:]], **python).returncode
+        # Every build gets the tests of its own tiles. The long conformance suite runs on the host's alone.
+        chosen = ["-k", "native or not test_conformance"]
+        return subprocess.run([*pytest, *chosen, *sys.argv[1:]], **python).returncode
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
+from moe_hal.backends.cpu._threads import _cpu_quota
 from moe_hal.testing import assert_same_bits, random_routing, random_weights
 
 pytestmark = [pytest.mark.usefixtures("compiler"), pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
@@ -28,11 +30,13 @@ def in_child(check):
 """
 
 
-def test_threads_follow_the_affinity_and_the_variables():
-    from moe_hal.backends.cpu._threads import _cpu_quota
-
+def need_two_cores():
     if min(len(os.sched_getaffinity(0)), _cpu_quota()) < 2:
         pytest.skip("needs two cores")
+
+
+def test_threads_follow_the_affinity_and_the_variables():
+    need_two_cores()
     code = """
         before, cores = thread_count(), sorted(os.sched_getaffinity(0))
 
@@ -149,3 +153,24 @@ def test_pytorch_lends_its_threads_except_after_a_fork():
         assert_same_bits(check(), on_three)
     """
     fresh_process.run(code, prelude=fresh_process.PRELUDE + IN_CHILD, OMP_NUM_THREADS=None)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="needs Paddle")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Paddle's other builds have no OpenMP")
+def test_paddle_lends_its_threads_except_after_a_fork():
+    need_two_cores()
+    code = """
+        import paddle
+        target = Target("paddle")
+        arguments = target.tensor(x), [*map(target.tensor, routing)], target.weights(weights)
+        paddle.ones([512, 512]) @ paddle.ones([512, 512])  # starts OpenMP's threads
+
+        def check():
+            assert_close(mh.experts(*arguments, backend="cpu"), reference.experts(x, routing, weights))
+
+        before = thread_count()
+        check()
+        assert thread_count() == before
+        in_child(check)
+    """
+    fresh_process.run(code, prelude=fresh_process.PRELUDE + IN_CHILD, OMP_NUM_THREADS=2, MKL_DYNAMIC="false")

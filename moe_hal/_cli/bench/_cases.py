@@ -113,7 +113,8 @@ class Bench:
 
 def _working_contenders(case: Case) -> tuple[dict[str, Calls], dict[str, str]]:
     """Runs each contender once. A rival that fails, or computes something else, is left out with its reason."""
-    rivals = {COMPOSITE: lambda: [partial(call, backend=COMPOSITE) for call in case.calls], **case.rivals}
+    composites = [partial(call, backend=COMPOSITE) for call in case.calls]
+    rivals: dict[str, Callable[[], Calls]] = {COMPOSITE: lambda: composites, **case.rivals}
     contenders: dict[str, Calls] = {OURS: case.calls}
     ours, left_out = case.calls[0](), {}
     for name, make_calls in rivals.items():
