@@ -101,7 +101,7 @@ def transformers(session: nox.Session) -> None:
 def sanitize(session: nox.Session) -> None:
     """Run the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
     install(session, *group("test"))
-    session.run("python", "platform_tests/cpu/sanitize.py", *session.posargs)
+    session.run("python", "platform_tests/cpu/sanitize.py", *IN_PARALLEL, *session.posargs)
 
 
 @nox.session

@@ -241,8 +241,9 @@ def _check_out(layer: Layer, trial: Trial) -> None:
             arguments, placed = trial.upload(inputs)
             result = experts(**arguments, weight_at=layer.weight_at, backend=trial.backend)
             require(result is arguments["out"], "the result is not out")
-            placed["out"].assert_surroundings_unchanged("out")
-            layer.compare(trial, view.cut(to_numpy(placed["out"].buffer), x.shape), x, routing, weights)
+            out = placed["out"]
+            out.assert_surroundings_unchanged("out")
+            layer.compare(trial, out.view.cut(to_numpy(out.buffer), x.shape), x, routing, weights)
 
 
 def _check_views(layer: Layer, trial: Trial) -> None:

@@ -90,7 +90,15 @@ def _upload(target: Target, array: Any) -> Tensor:
     return target.fw.clone(target.fw.from_numpy(array, target.device))
 
 
+@functools.cache
+def _has_views(target: Target) -> bool:
+    """Whether a slice shares its tensor's memory. Under Paddle, a device without stride kernels copies."""
+    buffer = _upload(target, np.zeros(2, np.float32))
+    return target.fw.pointer(buffer[:1]) == target.fw.pointer(buffer)
+
+
 def place(target: Target, array: Any, view: View = PLAIN) -> Placed:
+    view = view if _has_views(target) else PLAIN
     original = poison(view.buffer_shape(array.shape), array.dtype)
     view.cut(original, array.shape)[...] = array
     buffer = _upload(target, original)
@@ -125,12 +133,14 @@ def guarded_allocations(target: Target) -> Iterator[None]:
     """Make the adapter's `empty` hand out NaN, with a guard band behind it that must be intact at the end."""
     fw, plain_empty = target.fw, target.fw.empty
     bands: list[tuple[Tensor, Any]] = []
-    active = True
+    active, has_views = True, _has_views(target)
 
     def empty(shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         size = math.prod(shape)
         if not active or not size or dtype == "bool" or fw.device(like) != target.device:
             return plain_empty(shape, dtype, like)
+        if not has_views:
+            return _upload(target, poison(shape, dtype))
         filling = poison((size + _GUARD_ELEMENTS,), dtype)
         buffer = _upload(target, filling)
         bands.append((buffer[size:], filling[size:]))
