@@ -1,6 +1,7 @@
 """Tests for a process in which Paddle has loaded the host-memory intel_hpu. test_host_device.py starts it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from moe_hal._frameworks import Device
 from moe_hal.testing import Target, assert_close, conformance, random_routing, random_weights, reference
 
 HPU = Target("paddle", Device("intel_hpu", 0))
-CASES = [case for case in conformance.cases() if not case.large]
+# The large cases need strided views. Batch invariance goes token by token, so one dtype of it has to do here.
+CASES = [
+    case for case in conformance.cases() if not case.large and not re.match("batch invariance, (?!float16)", case.name)
+]
 
 
 def layer(target):
