@@ -34,13 +34,17 @@ def _scores_that_tie(fw: Framework, logits: Tensor, sigmoid: Tensor) -> Tensor:
     return join(fw, pieces)[:count].reshape(logits.shape)
 
 
-def scores_and_choice(call: RouteCall) -> tuple[Tensor, Tensor]:
-    """The unbiased scores, and the values to choose by. Both are fp32 [T,E], and `choice` is finite."""
+def scores_and_choice(call: RouteCall, *, finite: bool = True) -> tuple[Tensor, Tensor]:
+    """The unbiased scores, and the values to choose by. Both are fp32 [T,E].
+
+    `choice` is finite, unless the kernel saves those launches with `finite=False` and clamps it as it reads.
+    """
     fw, config = call.fw, call.config
+    clamp = make_finite if finite else lambda _, values: values
     with fw.plain_arithmetic(call.logits):
         values = fw.contiguous(fw.cast(call.logits, "float32"))
         if call.choice is not None:
-            return values, make_finite(fw, fw.contiguous(fw.cast(call.choice, "float32")))
+            return values, clamp(fw, fw.contiguous(fw.cast(call.choice, "float32")))
         logits = make_finite(fw, values)
         scores = fw.sigmoid(logits) if config.scoring == "sigmoid" else fw.softmax(logits)
         if call.bias is None and config.n_group == 1:
@@ -48,7 +52,7 @@ def scores_and_choice(call: RouteCall) -> tuple[Tensor, Tensor]:
         # The weights keep the framework's own bits, as a trainer's formula has them.
         choice = _scores_that_tie(fw, logits, scores) if config.scoring == "sigmoid" else scores
         if call.bias is not None:
-            choice = make_finite(fw, choice + fw.cast(call.bias, "float32").reshape([1, -1]))
+            choice = clamp(fw, choice + fw.cast(call.bias, "float32").reshape([1, -1]))
         return scores, choice
 
 

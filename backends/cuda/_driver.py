@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cffi
 
@@ -70,7 +70,8 @@ def _check(status: int, doing: str) -> None:
     if status:
         text = ffi.new("char**")
         known = library().cuGetErrorString(status, text) == 0
-        message = f"CUDA error {status} while {doing}: {ffi.string(text[0]).decode() if known else 'unknown'}"
+        reason = cast(bytes, ffi.string(text[0])).decode() if known else "unknown"
+        message = f"CUDA error {status} while {doing}: {reason}"
         raise MemoryError(message) if status == _OUT_OF_MEMORY else RuntimeError(message)
 
 

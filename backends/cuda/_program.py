@@ -107,3 +107,8 @@ def load(launches: Iterable[Launch]) -> None:
         if isinstance(module, str):
             raise KernelUnavailable(module)
         launch.function = _find_function(launch.gpu, module, launch.name, launch.shape[-1])
+
+
+def forget_modules() -> None:
+    """Makes the next `load` go to the disk cache again. Launches that are already loaded keep working."""
+    _modules.clear()

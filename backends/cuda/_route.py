@@ -79,7 +79,7 @@ def _prepare(call: RouteCall, scored: bool) -> Runner:
 
     def run(call: RouteCall) -> Routing:
         if scored:
-            logits, choice = map(fw.contiguous, scores_and_choice(call))
+            logits, choice = map(fw.contiguous, scores_and_choice(call, finite=False))
         else:
             logits = choice = rows.of(call.logits)
         biases, replay_ids = bias.of(call.bias), replay.of(call.replay_ids)

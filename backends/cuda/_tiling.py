@@ -25,6 +25,8 @@ class Tiling:
     l2_promotion: int = 128
     producer_registers: int = 56
     early_scales: int = 2
+    fence: bool = True
+    epilogue: bool = True
 
     def stage_bytes(self, projection: Projection) -> int:
         per_token = 256 if projection.int8 else 132 if projection.fp8 else 128

@@ -50,7 +50,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
 
   const Seat seat = {int(threadIdx.x / 128), int(threadIdx.x / 32 % 4), int(threadIdx.x % 32)};
   const auto stage_of = [&](int step) { return shared_address(shared_memory) + step % STAGES * STAGE_BYTES; };
-  TokenGather<THREADS> gather{int(threadIdx.x)};
+  TokenGather<THREADS> gather{threadIdx.x};
   gather.start(p, job);
   const auto fetch = [&](int step) {
     if (step < STEPS) {

@@ -108,7 +108,7 @@ INLINE void load_weights(const Params& p) {
 }
 
 // Three warps. Reading x through the sort's indices saves a permuted copy of it.
-INLINE void gather_tokens(const Params& p, int thread) {
+INLINE void gather_tokens(const Params& p, u32 thread) {
   constexpr int THREADS = TOKEN_WARPS * 32, SCALE_PASSES = ceil_div(TILE_ROWS, THREADS);
   constexpr int SCALES_PER_ROW = ceil_div(INPUTS, FP8_BLOCK);
   TokenGather<THREADS> gather{thread};
@@ -118,7 +118,7 @@ INLINE void gather_tokens(const Params& p, int thread) {
     gather.start(p, job);
     u32 scale_row[SCALE_PASSES];
     UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
-      scale_row[pass] = p.input_row(job.first_row + min(pass * THREADS + thread, job.rows - 1));
+      scale_row[pass] = p.input_row(job.first_row + min(int(pass * THREADS + thread), job.rows - 1));
 
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();

@@ -30,8 +30,8 @@ INLINE u32 block_address(u32 stage, int slab, int warpgroup, int block) {
 INLINE u32 panel_address(u32 stage, int panel) { return stage + WEIGHT_BYTES + panel * PANEL_BYTES; }
 
 // Where TMA's swizzles put a row's 16-byte chunk. Only transposed 8-bit blocks have 64-byte rows.
-INLINE u32 swizzle_128(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
-INLINE u32 swizzle_64(int row, int chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
+INLINE u32 swizzle_128(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+INLINE u32 swizzle_64(u32 row, u32 chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
 
 INLINE int first_output(const Job& job, int warpgroup, int block) {
   const int index = job.weight_tile * WARPGROUPS + warpgroup;
@@ -60,13 +60,15 @@ using Accumulators = float[2][TILE_ROWS / 2];
 // stale values, which reach only columns that are never stored.
 template <int THREADS> struct TokenGather {
   static constexpr int ROWS_PER_PASS = THREADS / 8, PASSES = ceil_div(TILE_ROWS, ROWS_PER_PASS);
+  static_assert(2 * ROWS_PER_PASS % 8 == 0, "the swizzle repeats every other pass");
   static constexpr int ROW_BYTES = INPUTS * sizeof(Input);
-  int thread;
-  u32 source_row[PASSES];
+  u32 thread;
+  u32 stride, source_row[PASSES];
 
   INLINE int row(int pass) const { return pass * ROWS_PER_PASS + thread / 8; }
 
   INLINE void start(const Params& p, const Job& job) {
+    stride = __shfl_sync(ALL_LANES, p.input_stride, 0);  // stays in a register, instead of a constant load per copy
     UNROLL for (int pass = 0; pass < PASSES; ++pass) source_row[pass] = p.input_row(job.first_row + min(row(pass), job.rows - 1));
   }
 
@@ -76,9 +78,9 @@ template <int THREADS> struct TokenGather {
       const bool inside = INPUTS % STAGE_INPUTS == 0 || offset < ROW_BYTES;
       const char* column = p.input + (inside ? offset : 0);
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-        if (row(pass) < job.rows)
-          copy_16_async(panel_address(stage, panel) + swizzle_128(row(pass), thread % 8),
-                        column + u64(source_row[pass]) * p.input_stride, inside);
+        if (pass * ROWS_PER_PASS < job.rows - row(0))
+          copy_16_async(panel_address(stage, panel) + swizzle_128(row(pass % 2), thread % 8) + pass / 2 * 2 * ROWS_PER_PASS * 128,
+                        row_address(column, source_row[pass], stride), inside);
       }
     }
   }

@@ -14,7 +14,7 @@ template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, 
   StageRing previous;
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    if constexpr (GATHER) fence_async_proxy();
+    if constexpr (GATHER && FENCE) fence_async_proxy();
     const u64 weights = matrix_descriptor(block_address(ring.stage(), 0, seat.warpgroup, 0));
     const u64 tokens = matrix_descriptor(panel_address(ring.stage(), 0));
     wgmma_begin();
@@ -39,7 +39,7 @@ template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, 
 template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Accumulators& acc) {
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    if constexpr (GATHER) fence_async_proxy();
+    if constexpr (GATHER && FENCE) fence_async_proxy();
     NO_UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       const u64 tokens = matrix_descriptor(panel_address(ring.stage(), panel));
       u32 a[2][4][4];
@@ -69,7 +69,7 @@ template <int N> INLINE void multiply_fp8(const Params& p, const Job& job, const
 
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    fence_async_proxy();
+    if constexpr (FENCE) fence_async_proxy();
     NO_UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       const u64 tokens = matrix_descriptor(panel_address(ring.stage(), slab));
       UNROLL for (int block = 0; block < 2; ++block) {
@@ -123,11 +123,7 @@ INLINE void consume(const Params& p, const Seat& seat) {
   for (Job job; (job = jobs.take()).rows;) {
     Accumulators acc;
     multiply<TILE_ROWS>(p, job, seat, ring, acc);
-#ifndef NO_EPILOGUE
-    epilogue.store(job, acc);
-#else
-    if (p.input_stride == 1) epilogue.store(job, acc);
-#endif
+    if (EPILOGUE || p.input_stride == 1) epilogue.store(job, acc);
   }
 }
 

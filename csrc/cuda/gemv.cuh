@@ -29,7 +29,7 @@ struct Slot { int expert; float weight; };
 INLINE void read_slots(const Params& p, Slot (&slots)[SLOTS]) {
   if constexpr (GATED) wait_for_previous_kernel();
   let_next_kernel_start();
-  for (int k = threadIdx.x; k < SLOTS; k += THREADS) {
+  NO_UNROLL for (int k = threadIdx.x; k < SLOTS; k += THREADS) {
     const int slot = blockIdx.y * SLOTS + k;
     const bool weighted = GATED ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
     const float weight = weighted ? p.routing_weights[slot] : 1.0f;
@@ -38,6 +38,9 @@ INLINE void read_slots(const Params& p, Slot (&slots)[SLOTS]) {
   }
   __syncthreads();
 }
+
+// ptxas saves registers by moving each load down to its use, but it moves none past a barrier.
+INLINE void issue_loads_now() { __syncwarp(); }
 
 INLINE const T* input_of(const Params& p, int k) {
   return p.input + (GATED ? blockIdx.y / TOP_K : blockIdx.y * TOP_K + k) * p.input_stride;

@@ -32,14 +32,15 @@ extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, B
     uint4 weights[BATCH];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
-      weights[pass] = load_streaming(p.projection.at(expert, output, input), expert >= 0);
+      weights[pass] = stream_if(p.projection.at(expert, output, input), expert >= 0);
     }
     if (!GATED && first == 0) wait_for_previous_kernel();
 
     float x[BATCH];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
-      x[pass] = expert >= 0 ? to_float(input_of(p, k)[input]) * (GATED ? 1.0f : slots[k].weight) : 0.0f;
+      const float value = to_float(input_of(p, k)[input]);  // a skipped slot's is unwritten, but in bounds
+      x[pass] = expert < 0 ? 0.0f : GATED ? value : value * slots[k].weight;
     }
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       float w[VECTOR];

@@ -2,7 +2,9 @@
 #include "gemv.cuh"
 
 constexpr int ROW_VECTORS = INPUTS / VECTOR, PASSES = ceil_div(SLOTS * ROW_VECTORS, THREADS);
-constexpr int BATCH = ceil_div(PASSES, ceil_div(PASSES, LOADS / ROWS));  // passes in flight
+// Passes in flight, as far as registers hold their weights and their inputs.
+constexpr int X_VECTORS = sizeof(T) / sizeof(W);
+constexpr int BATCH = ceil_div(PASSES, ceil_div(PASSES, smaller(LOADS / ROWS, 8 / X_VECTORS)));
 constexpr int HALVES = GATED ? 2 : 1, BLOCK_CHANNELS = ROWS / HALVES;
 
 INLINE void unpack_weights(uint4 vector, float (&values)[VECTOR]) {
@@ -20,10 +22,12 @@ INLINE void unpack_weights(uint4 vector, float (&values)[VECTOR]) {
 
 // Rounds the inputs to e4m3, as the FP8 GEMM's are, and returns their scale.
 INLINE float round_to_fp8(float (&x)[VECTOR]) {
-  if constexpr (!FP8) return 1.0f;
-  u32 packed[VECTOR / 4];
-  const float scale = quantize_block(x, packed);
-  UNROLL for (int i = 0; i < VECTOR / 4; ++i) unpack_e4m3(packed[i], x + 4 * i);
+  float scale = 1.0f;
+  if constexpr (FP8) {
+    u32 packed[VECTOR / 4];
+    scale = quantize_block(x, packed);
+    UNROLL for (int i = 0; i < VECTOR / 4; ++i) unpack_e4m3(packed[i], x + 4 * i);
+  }
   return scale;
 }
 
@@ -53,22 +57,28 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
       UNROLL for (int row = 0; row < ROWS; ++row)
-        weights[pass][row] = load_streaming(p.projection.at(expert, output_of_row(row), input), expert >= 0);
+        weights[pass][row] = stream_if(p.projection.at(expert, output_of_row(row), input), expert >= 0);
       UNROLL for (int row = 0; row < ROWS; ++row)
-        scales[pass][row] = sizeof(W) > 1 || expert >= 0 ? p.projection.scale(expert, output_of_row(row), input) : 0.0f;
+        scales[pass][row] = p.projection.scale(max(expert, 0), output_of_row(row), input);
     }
     if (!GATED && first == 0) wait_for_previous_kernel();
 
+    uint4 inputs[BATCH][X_VECTORS];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
-      float x[VECTOR] = {};
-      if (expert >= 0) load_floats(input_of(p, k) + input, x);
+      UNROLL for (int i = 0; i < X_VECTORS; ++i) inputs[pass][i] = load_if((const uint4*)(input_of(p, k) + input) + i, expert >= 0);
+    }
+    issue_loads_now();
+    UNROLL for (int pass = 0; pass < BATCH; ++pass) {
+      const auto [k, expert, input] = share_of(slots, first + pass);
+      float x[VECTOR];
+      UNROLL for (int i = 0; i < X_VECTORS; ++i) unpack_vector<T>(inputs[pass][i], x + i * VECTOR / X_VECTORS);
       const float factor = round_to_fp8(x) * (GATED ? 1.0f : slots[k].weight);
       UNROLL for (int row = 0; row < ROWS; ++row) {
         float w[VECTOR], dot = 0.0f;
         unpack_weights(weights[pass][row], w);
         UNROLL for (int i = 0; i < VECTOR; ++i) dot = fmaf(w[i], x[i], dot);
-        sums[row] = fmaf(dot, factor * scales[pass][row], sums[row]);
+        sums[row] = fmaf(dot, expert >= 0 ? factor * scales[pass][row] : 0.0f, sums[row]);
       }
     }
   }

@@ -26,13 +26,22 @@ INLINE void store_shared_half(u32 address, u16 bits) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(bits));
 }
 
-// For data that is read once. Gives zeros, and touches no memory, unless `wanted`.
-INLINE uint4 load_streaming(const void* source, bool wanted) {
-  uint4 v = {};
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0;"
-               " @p ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));
-  return v;
+// These give zeros, and touch no memory, unless `wanted`. With no branch, many can be in flight at once.
+#define LOAD_IF(HINTS)                                                                                     \
+  uint4 v = {};                                                                                            \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" HINTS ".v4.b32 {%0, %1, %2, %3}, [%4];}" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));              \
+  return v
+INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
+// For data that is read once. It is not marked `nc`, which would let ptxas sink it below a wait.
+INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
+#undef LOAD_IF
+
+// Computed where it is used: the compiler would rather keep every such address in registers, and spill.
+INLINE const char* row_address(const char* base, u32 row, u32 stride) {
+  const char* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
+  return address;
 }
 
 INLINE void sync_threads_at(int barrier, int threads) {

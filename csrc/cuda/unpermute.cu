@@ -15,20 +15,25 @@ constexpr int BATCH = ceil_div(TOP_K, ceil_div(TOP_K, 10));  // rows in flight p
 
 extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) {
   follow_previous_kernel();
-  const auto [token, column] = place_of_thread();
-  if (token >= p.tokens) return;
+  const Place place = place_of_thread();
+  if (place.row >= p.tokens) return;
   float sum[VECTOR] = {};
   NO_UNROLL for (int first = 0; first < TOP_K; first += BATCH) {
-    const i64 slot = token * TOP_K + first;
+    const auto slot = [&](int k) { return place.row * TOP_K + min(first + k, TOP_K - 1); };
+    float weight[BATCH], values[BATCH][VECTOR];
     int row[BATCH];
-    Elements elements[BATCH] = {};
-    UNROLL for (int k = 0; k < BATCH; ++k) row[k] = first + k < TOP_K ? p.row_of.below(p.row_count, slot + k) : -1;
-    UNROLL for (int k = 0; k < BATCH; ++k)
-      if (row[k] >= 0) elements[k] = *(const Elements*)(p.rows + row[k] * p.row_stride + column);
+    // The usual dtype has a loop to itself, free of the branches that would make each load wait for the last.
+    if (!WEIGHTED || p.weights.kind == Floats::FLOAT32) {
+      UNROLL for (int k = 0; k < BATCH; ++k) weight[k] = WEIGHTED ? ((const float*)p.weights.data)[slot(k)] : 1.0f;
+    } else {
+      UNROLL for (int k = 0; k < BATCH; ++k) weight[k] = p.weights[slot(k)];
+    }
+    UNROLL for (int k = 0; k < BATCH; ++k) row[k] = first + k < TOP_K ? p.row_of.below(p.row_count, slot(k)) : -1;
+    // A skipped slot reads row 0 and ignores it, again to spare a branch.
+    UNROLL for (int k = 0; k < BATCH; ++k) load_floats(p.rows + max(row[k], 0) * p.row_stride + place.column, values[k]);
     UNROLL for (int k = 0; k < BATCH; ++k) {
-      const float weight = WEIGHTED && row[k] >= 0 ? p.weights[slot + k] : 1.0f;
-      UNROLL for (int i = 0; i < VECTOR; ++i) sum[i] = fmaf(weight, to_float(elements[k].values[i]), sum[i]);
+      UNROLL for (int i = 0; i < VECTOR; ++i) sum[i] = row[k] >= 0 ? fmaf(weight[k], values[k][i], sum[i]) : sum[i];
     }
   }
-  store_floats(p.out + token * WIDTH + column, sum);
+  store_floats(p.out + place.row * WIDTH + place.column, sum);
 }

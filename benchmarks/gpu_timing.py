@@ -1,0 +1,54 @@
+"""Times GPU work by CUDA graph replay, and measures the card's two ceilings."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+_side_stream = functools.cache(torch.cuda.Stream)
+
+
+def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
+    """Median microseconds per call when `calls` replay as one graph."""
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.stream(_side_stream()):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    for _ in range(replays + 1):
+        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    del graph
+    torch.cuda.empty_cache()
+    # Resting as long as it ran keeps one contender from leaving the next a power-throttled card.
+    time.sleep(sum(times) * 1e-6)
+    return statistics.median(times[1:]) / len(calls)
+
+
+@triton.jit
+def _read(source, sums, BLOCK: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(sums + block, tl.sum(tl.load(source + block * BLOCK + tl.arange(0, BLOCK))))
+
+
+def ceilings() -> tuple[float, float]:
+    """Dense bf16 FLOP/s, and bytes read per second."""
+    a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    source, sums = torch.randn(1 << 30, device="cuda"), torch.empty(1 << 17, device="cuda")
+    product_us = graph_us([lambda: a @ a.T] * 4)
+    read_us = graph_us([lambda: _read[(len(sums),)](source, sums, 1 << 13, num_warps=8)] * 4)
+    return 2 * 8192**3 / product_us * 1e6, source.nbytes / read_us * 1e6

@@ -1,0 +1,205 @@
+"""Times moe_hal beside vLLM, torch._grouped_mm and DeepGEMM in one process on one GPU.
+
+    benchmarks/stage_peers.sh
+    python benchmarks/hopper.py results.json
+    python benchmarks/hopper_report.py results.json
+
+Every result of moe_hal's is checked against float64 before it is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import gpu_peers
+import torch
+import triton
+from gpu_timing import ceilings, graph_us
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import moe_hal as mh
+from moe_hal import _dispatch
+from moe_hal._model_shapes import SHAPES, Shape
+from moe_hal.backends.cuda import _program
+from moe_hal.testing import assert_close, assert_routing, tolerance
+
+MODELS = ("qwen3-30b", "ernie-4.5-21b", "glm-4.5-air", "deepseek-v3-tp8", "mixtral-8x7b")
+TOKENS = (1, 16, 128, 1024, 8192)
+# Cases that played no part in tuning, as (tokens, skew).
+OTHER_CASES = {
+    "qwen3-next": [(1, 0), (77, 0), (3001, 0), (8192, 0)],
+    "gpt-oss-20b": [(1, 0), (77, 0), (3001, 0), (8192, 0)],
+    "qwen3-30b": [(3, 0), (333, 0), (2500, 0), (128, 1), (1024, 1), (8192, 1)],
+}
+# experts, n_group, topk_group
+ROUTERS = {"deepseek-v3": (256, 8, 4), "kimi-k2": (384, 1, 1), "glm-4.5": (160, 1, 1)}
+
+Batch = tuple[Tensor, Tensor, Tensor]  # x, routing weights, ids
+Row = dict[str, Any]
+
+
+def make_weights(shape: Shape) -> mh.ExpertWeights:
+    experts, _, hidden, inter = shape
+    draw = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    return mh.ExpertWeights(draw(experts, 2 * inter, hidden) * hidden**-0.5, draw(experts, hidden, inter) * inter**-0.5)
+
+
+def make_batches(shape: Shape, tokens: int, skew: float = 0) -> list[Batch]:
+    """Several routings, so that a replay does not find its weights in L2. `skew` spreads the experts' mean logits."""
+    popularity, batches = skew * torch.randn(shape.experts, device="cuda"), []
+    for _ in range(8 if tokens <= 16 else 2):
+        weights, ids = (torch.randn(tokens, shape.experts, device="cuda") + popularity).softmax(-1).topk(shape.top_k)
+        batches.append((torch.randn(tokens, shape.hidden, device="cuda", dtype=torch.bfloat16), weights, ids.int()))
+    return batches
+
+
+def check_last_token(y: Tensor, batch: Batch, weights: mh.ExpertWeights) -> None:
+    x, routing_weights, ids = (tensor[-1:] for tensor in batch)
+    exact = torch.zeros_like(x, dtype=torch.float64)
+    for expert, weight in zip(ids[0].tolist(), routing_weights[0].tolist(), strict=True):
+        one = dataclasses.replace(weights, **{name: t[expert : expert + 1] for name, t in weights.tensors().items()})
+        one = one.dequantize() if one.quantization else one
+        gate_up, down = (m[0].double().T if one.layout == "out_in" else m[0].double() for m in (one.gate_up, one.down))
+        gate, up = (as_gemm_input(x.double(), weights) @ gate_up).chunk(2, -1)
+        exact += weight * (as_gemm_input(torch.nn.functional.silu(gate) * up, weights) @ down)
+    assert_close(y[-1:], exact.cpu().numpy(), tolerance(str(x.dtype).removeprefix("torch."), weights.quantization))
+
+
+def as_gemm_input(rows: Tensor, weights: mh.ExpertWeights) -> Tensor:
+    if weights.quantization != "fp8_block":
+        return rows
+    blocks = rows.view(-1, 128)
+    scales = blocks.abs().amax(-1, keepdim=True) / 448
+    return ((blocks / scales).float().to(torch.float8_e4m3fn).double() * scales).view_as(rows)
+
+
+def ours_us(weights: mh.ExpertWeights, batches: list[Batch], **options: Any) -> float:
+    calls = [functools.partial(mh.experts, x, (p, ids), weights, backend="cuda", **options) for x, p, ids in batches]
+    check_last_token(calls[0](), batches[0], weights)
+    return graph_us(calls)
+
+
+def peak_bytes(call: Callable[[], Tensor]) -> int:
+    """Requested beyond the result, whatever block sizes the allocator rounds to."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
+
+
+def against_peers(shape: Shape, w: mh.ExpertWeights, batches: list[Batch], limits: tuple[float, float]) -> Row:
+    def peer_us(run: Callable[..., Tensor], *more: Any) -> float:
+        return graph_us([functools.partial(run, *batch, w.gate_up, w.down, *more) for batch in batches])
+
+    (x, p, ids), matrix = batches[0], 6 * shape.hidden * shape.intermediate
+    tiles = gpu_peers.plausible_tiles(ids.numel() / shape.experts)
+    vllm, tile = min((peer_us(gpu_peers.vllm_experts, tile), tile) for tile in tiles)
+    moved = statistics.mean(batch[2].unique().numel() for batch in batches) * matrix + 2 * x.nbytes
+    return {
+        "floor": max(ids.numel() * matrix / limits[0], moved / limits[1]) * 1e6,
+        "vllm": vllm,
+        "grouped_mm": peer_us(gpu_peers.grouped_mm_experts),
+        "bf16": ours_us(w, batches),
+        "scratch": peak_bytes(lambda: mh.experts(x, (p, ids), w)),
+        "vllm_scratch": peak_bytes(lambda: gpu_peers.vllm_experts(x, p, ids, w.gate_up, w.down, tile)),
+    }
+
+
+def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
+    shape = SHAPES[name]
+    w = make_weights(shape)
+    in_out = mh.ExpertWeights(w.gate_up.mT.contiguous(), w.down.mT.contiguous(), layout="in_out")
+    fp16, fp8, int8 = mh.ExpertWeights(w.gate_up.half(), w.down.half()), w.quantize("fp8_block"), w.quantize("int8")
+    for tokens in TOKENS:
+        batches = make_batches(shape, tokens)
+        row = {"model": name, "tokens": tokens, **against_peers(shape, w, batches, limits)}
+        row["in_out"] = ours_us(in_out, batches)
+        row["fp16"] = ours_us(fp16, [(x.half(), p, ids) for x, p, ids in batches])
+        row["invariant"] = ours_us(w, batches, batch_invariant=True)
+        row["fp8"], row["int8"] = ours_us(fp8, batches), ours_us(int8, batches)
+        if tokens == TOKENS[-1]:
+            projections = [(fp8.gate_up, fp8.gate_up_scale), (fp8.down, fp8.down_scale)]
+            row["deepgemm_fp8"] = gpu_peers.deepgemm_fp8_us(batches[0][2], projections)
+        yield row
+
+
+def other_rows(limits: tuple[float, float]) -> Iterator[Row]:
+    for name, cases in OTHER_CASES.items():
+        w = make_weights(SHAPES[name])
+        for tokens, skew in cases:
+            batches = make_batches(SHAPES[name], tokens, skew)
+            yield {"model": name, "tokens": tokens, "skew": skew, **against_peers(SHAPES[name], w, batches, limits)}
+
+
+def router_rows() -> Iterator[Row]:
+    for name, (experts, groups, kept) in ROUTERS.items():
+        config = mh.RouterConfig(8, "sigmoid", groups, kept, renormalize=True, scale=2.5)
+        for tokens in (1, 128, 1024, 8192, 32768):
+            logits, bias = torch.randn(tokens, experts, device="cuda"), torch.randn(experts, device="cuda") * 0.1
+            ours = functools.partial(mh.route, logits, config, bias=bias, backend="cuda:fused_noaux_tc")
+            vllm = functools.partial(gpu_peers.vllm_ops().grouped_topk, logits, groups, kept, 8, True, 2.5, bias, 1)
+            assert_routing(mh.Routing(*(t[-64:] for t in ours())), logits[-64:], config, bias=bias)
+            yield {"model": name, "tokens": tokens, "vllm": graph_us([vllm] * 20), "ours": graph_us([ours] * 20)}
+
+
+def host_rows() -> Iterator[Row]:
+    """Seconds for a shape's first call, and microseconds of host time for each later one."""
+    shape, config = SHAPES["qwen3-30b"], mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True)
+    w, bias = make_weights(shape), torch.randn(shape.experts, device="cuda")
+    for tokens in (1, 16, 1024, 8192):
+        x, logits = make_batches(shape, tokens)[0][0], torch.randn(tokens, shape.experts, device="cuda")
+
+        def seconds(repeats: int, x: Tensor = x, logits: Tensor = logits) -> float:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                mh.experts(x, mh.route(logits, config, bias=bias), w)
+            return (time.perf_counter() - start) / repeats
+
+        row: Row = {"tokens": tokens}
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MOE_HAL_CACHE_DIR=cache):
+            for state in ("empty_cache_s", "full_cache_s"):
+                _program.forget_modules()
+                _dispatch.forget_choices()
+                row[state] = seconds(1)
+        yield {**row, "host_us": statistics.median(seconds(40) for _ in range(7)) * 1e6}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    output = parser.parse_args().output
+    torch.manual_seed(0)
+    limits = ceilings()
+    versions = {"torch": torch.__version__, "triton": triton.__version__, "moe_hal": mh.__version__}
+    results = {"card": torch.cuda.get_device_name(), **versions, "flops": limits[0], "bandwidth": limits[1]}
+    sections = {
+        "router": router_rows(),
+        "experts": (row for name in MODELS for row in model_rows(name, limits)),
+        "other": other_rows(limits),
+        "host": host_rows(),
+    }
+    for section, rows in sections.items():
+        for row in rows:
+            rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
+            print(section, *rounded.values(), flush=True)
+            results.setdefault(section, []).append(rounded)
+            output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The CUDA kernels on a GPU, at the sizes and in the corners that the conformance suite is too small for."""
+
+import numpy as np
+import pytest
+
+import moe_hal as mh
+from moe_hal import _dispatch
+from moe_hal.backends.cuda import _experts
+from moe_hal.testing import (
+    assert_close,
+    assert_routing,
+    assert_same_bits,
+    random_routing,
+    random_weights,
+    reference,
+    targets,
+    to_numpy,
+    tolerance,
+)
+
+pytestmark = pytest.mark.cuda
+FORMATS = [None, "int8", "fp8_block"]
+LAYOUTS = ["out_in", "in_out"]
+
+
+@pytest.fixture
+def gpu():
+    return targets("cuda")[0]
+
+
+def batch(gpu, tokens, weights, top_k, dtype="bfloat16", skew=0.0):
+    x = gpu.tensor(np.random.default_rng(tokens).normal(size=(tokens, weights.hidden_size)), dtype)
+    return x, [gpu.tensor(part) for part in random_routing(tokens, weights.num_experts, top_k, skew=skew, seed=tokens)]
+
+
+def check_experts(x, routing, weights, backend, dtype="bfloat16", weight_at="output"):
+    try:
+        y = mh.experts(x, routing, weights, weight_at=weight_at, backend=backend)
+    except mh.UnsupportedError as error:
+        if type(error) is not mh.UnsupportedError:  # a kernel that does not build is a failure
+            raise
+        pytest.skip(str(error))
+    exact = reference.experts(x, routing, weights, weight_at=weight_at)
+    assert_close(y, exact, tolerance(dtype, weights.quantization, weight_at))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("quantization", FORMATS)
+@pytest.mark.parametrize("engine", ["wgmma", "mma"])
+@pytest.mark.parametrize("tokens", [40, 250, 3500])
+def test_every_tile_with_skewed_routing(gpu, tokens, engine, quantization, layout):
+    # The skew gives jobs of many widths, and the busiest expert more than one band. No size fills its tiles.
+    weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization, layout=layout))
+    check_experts(*batch(gpu, tokens, weights, 4, skew=1.5), weights, f"cuda:{engine}")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("quantization", FORMATS)
+@pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 1), ("gemv", 3), ("wgmma", 70), ("mma", 70), ("simt", 70)])
+@pytest.mark.parametrize(("dtype", "weight_at"), [("bfloat16", "output"), ("float16", "activation")])
+def test_interleaved_with_biases(gpu, dtype, weight_at, kernel, tokens, quantization, layout):
+    options = {"layout": layout, "interleaved": True, "activation": "clamped_silu", "biases": True}
+    weights = gpu.weights(random_weights(16, 640, 384, dtype, quantization=quantization, **options))
+    x, (factors, ids) = batch(gpu, tokens, weights, 3, dtype)
+    ids[0, 1], factors[0, 1] = -1, float("nan")
+    check_experts(x, (factors, ids), weights, f"cuda:{kernel}", dtype, weight_at)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("hidden", "inter"), [(72, 40), (7176, 136), (264, 9000)])
+def test_one_token_with_long_and_ragged_rows(gpu, hidden, inter, layout):
+    weights = gpu.weights(random_weights(4, hidden, inter, "bfloat16", layout=layout))
+    check_experts(*batch(gpu, 1, weights, 3), weights, "cuda:gemv", weight_at="input")
+
+
+@pytest.mark.parametrize("quantization", FORMATS)
+def test_a_token_has_the_same_bits_at_every_batch_size(gpu, quantization):
+    weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization))
+    x, routing = batch(gpu, 8192, weights, 4)
+    whole = mh.experts(x, routing, weights, batch_invariant=True)
+    for tokens in range(1, 8192, 7 if quantization else 1):
+        # The last tokens, so that each one's place in its tile changes too.
+        part = mh.experts(x[-tokens:], [t[-tokens:] for t in routing], weights, batch_invariant=True)
+        assert (part == whole[-tokens:]).all(), tokens
+
+
+def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
+    weights = gpu.weights(random_weights(16, 656, 336, "bfloat16"))
+    x, routing = batch(gpu, 3500, weights, 4)
+    whole, sizes, empty = mh.experts(x, routing, weights), [], gpu.fw.empty
+
+    def recording_empty(shape, dtype, like):
+        sizes.extend(shape if dtype == "uint8" else ())
+        return empty(shape, dtype, like)
+
+    monkeypatch.setattr(_experts, "MAX_SCRATCH_BYTES", 10 << 20)
+    monkeypatch.setattr(gpu.fw, "empty", recording_empty)
+    _dispatch.forget_choices()
+    assert_same_bits(mh.experts(x, routing, weights), whole)
+    _dispatch.forget_choices()
+    assert 0 < max(sizes) <= 10 << 20
+
+
+@pytest.mark.parametrize(("experts", "tokens", "alignment"), [(3, 40001, 1), (600, 9000, 16), (1024, 100, 3)])
+def test_permute_is_stable_across_blocks(gpu, experts, tokens, alignment):
+    rng = np.random.default_rng(0)
+    x, ids = gpu.tensor(rng.normal(size=(tokens, 8)), "float16"), gpu.tensor(rng.integers(-1, experts + 1, (tokens, 5)))
+    permuted = mh.permute(x, ids, experts, alignment, backend="cuda")
+    for got, wanted in zip(permuted, reference.permute(x, ids, experts, alignment), strict=True):
+        np.testing.assert_array_equal(to_numpy(got).astype(np.float64), wanted)
+
+
+@pytest.mark.parametrize(
+    ("experts", "groups", "kept", "top_k"),
+    [(1, 1, 1, 1), (33, 11, 4, 12), (1024, 1, 1, 32), (1024, 512, 30, 32), (1020, 17, 3, 16), (990, 33, 2, 7)],
+)
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_routing_with_any_grouping(gpu, scoring, experts, groups, kept, top_k):
+    rng = np.random.default_rng(experts)
+    logits = gpu.tensor(rng.integers(-12, 12, (67, experts)) / 4, "bfloat16")  # full of ties
+    bias = gpu.tensor(rng.integers(-2, 2, experts) / 8, "float32")
+    config = mh.RouterConfig(top_k, scoring, groups, kept, renormalize=True, scale=2.5)
+    assert_routing(mh.route(logits, config, bias=bias, backend="cuda"), logits, config, bias=bias)
+
+
+def test_fused_and_unfused_noaux_tc_give_the_same_bits(gpu):
+    rng = np.random.default_rng(0)
+    logits, bias = gpu.tensor(4 * rng.normal(size=(8192, 256)), "float32"), gpu.tensor(rng.normal(size=256), "float32")
+    configs = [mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True, scale=2.5, fused=fused) for fused in (True, False)]
+    assert [mh.explain(mh.route, logits, config, bias=bias).kernel for config in configs] == [
+        "fused_noaux_tc",
+        "select",
+    ]
+    for fused, unfused in zip(*(mh.route(logits, config, bias=bias) for config in configs), strict=True):
+        assert_same_bits(fused, unfused)
