@@ -24,6 +24,16 @@ _runners: dict[Hashable, Runner] = {}
 # Held while choosing, so backends see one first call at a time. A cache hit takes no lock.
 _lock = threading.RLock()
 
+
+def _unlock_after_fork() -> None:
+    """The thread that holds the lock, perhaps for a long compile, does not exist in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
+
 _WAITS_IN_CAPTURE = "it waits for the host, which cannot be done during graph capture"
 _PASSING_REASONS = (_WAITS_IN_CAPTURE, _first_use.CAPTURING, _first_use.BEING_CHECKED)
 
