@@ -89,6 +89,25 @@ def test_a_process_killed_while_compiling_leaves_nothing_in_the_way(compiler, tm
     assert entry.stat().st_size > size // 2
 
 
+def test_a_child_forked_during_a_build(compiler, tmp_path):
+    started, proceed = tmp_path / "started", tmp_path / "proceed"
+    pause = f"touch {started}; while [ ! -e {proceed} ]; do sleep 0.05; done"
+    code = f"""
+        import signal, threading, time
+        threading.Thread(target=check_experts).start()
+        while not os.path.exists("{started}"):
+            time.sleep(0.01)
+        if (pid := os.fork()) == 0:
+            signal.alarm(120)  # a hang is a failure
+            open("{proceed}", "w").close()
+            check_experts()
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    variables = {"CC": compiler_that(pause, compiler, tmp_path), "MOE_HAL_CFLAGS": QUICK_BUILD}
+    fresh_process.run(code, MOE_HAL_CACHE_DIR=tmp_path / "cache", **variables)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 def test_processors_with_different_features_share_a_cache_but_not_a_build(compiler, tmp_path, monkeypatch):
     # The same command line on each, as with -march=native.
