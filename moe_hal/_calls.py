@@ -6,6 +6,7 @@ are unchecked, so a kernel must stay in bounds whatever they are.
 
 from __future__ import annotations
 
+import functools
 import dataclasses
 import operator
 from typing import NamedTuple, TypeAlias
@@ -115,19 +116,29 @@ def lead_tensor(call: Call) -> Tensor:
     return call[1]
 
 
+@functools.lru_cache(maxsize=1024)
+def _tensor_positions(types: tuple[type, ...], tensor_type: type) -> list[int]:
+    """Cached, since asking each argument whether it is a tensor would be most of a signature's cost."""
+    return [position for position, kind in enumerate(types) if issubclass(kind, tensor_type)]
+
+
 def signature_of(call: Call) -> tuple[object, ...]:
     """Equal for two calls that pass the same checks and meet the same objections.
 
     It raises TypeError for some invalid calls, and the checks then say which argument is at fault.
     """
-    values: tuple[object, ...] = call
+    values: tuple[object, ...] = call[1:]
     if type(call) is ExpertsCall and isinstance(call.weights, ExpertWeights):
         # The holder's fields, not its identity: layers of one shape share a choice, and the cache
         # keeps no weights alive.
-        values = (*call[:4], *call[5:], *_weight_fields(call.weights))
+        values = call[1:4] + call[5:] + _weight_fields(call.weights)
     describe, tensor_type = call.fw.signature, call.fw.tensor_type
+    # Types are included because 8.0 == 8, and a masked array looks like a plain one. Only one of each is valid.
+    types = tuple(map(type, values))
+    signature = [type(call), types, *values]
     try:
-        # Types are included because 8.0 == 8, and a masked array looks like a plain one. Only one of each is valid.
-        return type(call), *[describe(v) if isinstance(v, tensor_type) else v for v in values], *map(type, values)
+        for position in _tensor_positions(types, tensor_type):
+            signature[2 + position] = describe(values[position])
+        return tuple(signature)
     except (RuntimeError, ValueError) as error:
         raise TypeError(f"an argument has no strides or no address: {error}") from error

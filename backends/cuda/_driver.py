@@ -6,8 +6,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import cffi
 
@@ -43,8 +42,7 @@ _MAP_PROMOTIONS = {128: 2, 256: 3}
 TENSOR_MAP_BYTES = 128
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     capability: int  # 90 for sm_90
     sm_count: int
     context: int
@@ -94,29 +92,28 @@ def gpu_numbered(ordinal: int) -> Gpu:
     return Gpu(10 * major + minor, sms, _fetch("uintptr_t", cuda.cuDevicePrimaryCtxRetain, doing, device))
 
 
+def _address(memory: Any) -> int:
+    return int(ffi.cast("uintptr_t", memory))
+
+
 class _Workspace(threading.local):
     """Argument memory, per thread because cffi releases the GIL while the driver reads it."""
 
-    PARAMS_AT = 256
+    PARAMS_AT = 64  # the launch config comes first
 
     def __init__(self) -> None:
-        self.context = ffi.new("uintptr_t*")
         self.memory = ffi.new("char[]", 1024)
-        self.buffer = ffi.buffer(self.memory)
-        # The launch config is at 0, then come its one attribute and the list of one parameter.
-        self.config = int(ffi.cast("uintptr_t", self.memory))
-        self.attribute, self.parameter_list = self.config + 64, self.config + 192
-        struct.pack_into("i4xi", self.buffer, 64, _OVERLAP_WITH_PREVIOUS, 1)
-        struct.pack_into("P", self.buffer, 192, self.config + self.PARAMS_AT)
+        self.parameter_list = ffi.new("uintptr_t*", _address(self.memory) + self.PARAMS_AT)
+        self.parts = ffi.buffer(self.memory), ffi.new("uintptr_t*"), _address(self.memory), _address(self.parameter_list)
 
 
 _workspace = _Workspace()
-_pack_config = struct.Struct("7IPPI").pack_into
+_launch_attribute = ffi.new("char[]", struct.pack("i4xi60x", _OVERLAP_WITH_PREVIOUS, 1))
 
 
 def _in_context(gpu: Gpu, function: Callable[..., int], *args: Any) -> int:
     """The tensors' device need not be the thread's current one, and a new thread has none."""
-    cuda, current = library(), _workspace.context
+    cuda, current = library(), ffi.new("uintptr_t*")
     cuda.cuCtxGetCurrent(current)
     if current[0] == gpu.context:
         return function(*args)
@@ -146,18 +143,32 @@ def find_function(gpu: Gpu, module: int, name: str, shared_bytes: int) -> int:
     return function
 
 
-def launch(gpu: Gpu, function: int, shape: tuple[int, ...], stream: int, params: struct.Struct, values: Any) -> None:
-    """`shape` is the grid's three sizes, the block's three, and the bytes of dynamic shared memory."""
-    space = _workspace
-    _pack_config(space.buffer, 0, *shape, stream, space.attribute, gpu.capability >= 90)
-    params.pack_into(space.buffer, space.PARAMS_AT, *values)
-    status = _in_context(gpu, library().cuLaunchKernelEx, space.config, function, space.parameter_list, 0)
-    if status:
-        _check(status, "launching a kernel")
+def launcher(gpu: Gpu, function: int, shape: tuple[int, ...], params: struct.Struct) -> Callable[..., None]:
+    """A function of a stream and the kernel's parameters. It is flat, because an op's host time is mostly here.
+
+    `shape` is the grid's three sizes, the block's three, and the bytes of dynamic shared memory.
+    """
+    # The parameters follow the launch config in memory, so one pack writes both.
+    fixed = struct.pack("7I4x", *shape)
+    pack = struct.Struct(f"32sP{_Workspace.PARAMS_AT - 40}s{params.format}").pack_into
+    rest_of_config = struct.pack("PI", _address(_launch_attribute), gpu.capability >= 90)
+    get_context, launch_kernel, context = library().cuCtxGetCurrent, library().cuLaunchKernelEx, gpu.context
+
+    def launch(stream: int, *values: Any) -> None:
+        buffer, current, config, parameter_list = _workspace.parts
+        pack(buffer, 0, fixed, stream, rest_of_config, *values)
+        get_context(current)
+        if current[0] == context:
+            status = launch_kernel(config, function, parameter_list, 0)
+        else:
+            status = _in_context(gpu, launch_kernel, config, function, parameter_list, 0)
+        if status:
+            _check(status, "launching a kernel")
+
+    return launch
 
 
-@dataclass(frozen=True)
-class TensorLayout:
+class TensorLayout(NamedTuple):
     """A 3-D tensor as TMA reads it. Axes run from the innermost, and strides, of the outer two, are in bytes."""
 
     item_size: int
@@ -171,7 +182,7 @@ class TensorLayout:
 def tensor_map(gpu: Gpu, layout: TensorLayout, address: int) -> bytes:
     """A map holds nothing but its arguments, so it stays right for whatever next lives at `address`."""
     memory = ffi.new("char[]", 2 * TENSOR_MAP_BYTES)
-    start = int(ffi.cast("uintptr_t", memory))
+    start = _address(memory)
     padding = -start % TENSOR_MAP_BYTES
     status = _in_context(
         gpu,

@@ -72,4 +72,4 @@ class Gemm:
         """The arguments are the fields of gemm_params.cuh, from `projection` to `output_scales`."""
         weight_map = _driver.tensor_map(self.gpu, self.weight_layout, projection[0]) if self.weight_layout else b""
         input_map = _driver.tensor_map(self.gpu, self.input_layout, rows) if self.input_layout else b""
-        self.launch(stream, weight_map, input_map, *projection, rows, *pointers, self.input_stride)
+        self.launch.run(stream, weight_map, input_map, *projection, rows, *pointers, self.input_stride)

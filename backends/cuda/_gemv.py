@@ -34,14 +34,14 @@ def row_tuning(projection: Projection, slots: int) -> dict[str, int]:
     vectors = slots * projection.inputs * projection.item_size // 16
     threads, loads = (128 if vectors <= 1024 else 256), (8 if projection.item_size == 1 else 16)
     rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
-    return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
+    return {"EVICT": 1, "THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
 def column_tuning(projection: Projection, slots: int) -> dict[str, int]:
     lanes, threads = (16 if projection.gated else 8), 256
     passes = ceil_div(slots * projection.inputs * lanes, threads)
     split = min(8, 1 << (ceil_div(passes, 16) - 1).bit_length())
-    return {"THREADS": threads, "LOADS": 16, "LANES": lanes, "SPLIT": split, "BLOCKS_PER_SM": 2}
+    return {"EVICT": 1, "THREADS": threads, "LOADS": 16, "LANES": lanes, "SPLIT": split, "BLOCKS_PER_SM": 2}
 
 
 def _launch(problem: Problem, projection: Projection) -> Launch:
@@ -64,5 +64,5 @@ class GemvPipeline:
 
     def __call__(self, stream: int, p: Pointers) -> None:
         up, down = self.launches
-        up(stream, *p.up, p.x, self.x_stride, *p.ids, *p.routing_weights, p.scratch)
-        down(stream, *p.down, p.scratch, self.h_stride, *p.ids, *p.routing_weights, p.out)
+        up.run(stream, *p.up, p.x, self.x_stride, *p.ids, *p.routing_weights, p.scratch)
+        down.run(stream, *p.down, p.scratch, self.h_stride, *p.ids, *p.routing_weights, p.out)

@@ -42,9 +42,9 @@ def _prepare(engine: str, call: GroupedGemmCall) -> Runner:
         out, scratch = fw.empty((count, outputs), dtype, rows), fw.empty((layout.size,), "uint8", rows)
         stream, base, operand = fw.stream(device), fw.pointer(scratch), fw.pointer(rows)
         schedule(stream, fw.pointer(offsets), starts.tag, base + bounds_at, base + schedule_at)
-        zero(stream, 0, 0, 0, base + bounds_at, fw.pointer(out), count)
+        zero.run(stream, 0, 0, 0, base + bounds_at, fw.pointer(out), count)
         if projection.fp8:
-            quantize(stream, operand, source.stride, base + fp8_at, base + fp8_scales_at, count)
+            quantize.run(stream, operand, source.stride, base + fp8_at, base + fp8_scales_at, count)
             operand = base + fp8_at
         weights = fw.pointer(call.weights), scales.pointer(scale), biases.pointer(bias), biases.tag
         gemm(stream, weights, operand, base + fp8_scales_at, 0, 0, base + schedule_at, fw.pointer(out), 0)

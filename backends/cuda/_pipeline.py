@@ -88,10 +88,10 @@ class SortedPipeline:
 
         if self.quantize:
             x = base + self.x_at
-            self.quantize(stream, p.x, x_stride, x, x_scales, tokens)
+            self.quantize.run(stream, p.x, x_stride, x, x_scales, tokens)
         self.sort(
             stream, *p.ids, *p.routing_weights, base + self.counts_at, row_of, token_of_row, row_weights, 0, schedule
         )
         self.up(stream, p.up, x, x_scales, token_of_row, row_weights, schedule, h, h_scales)
         self.down(stream, p.down, h, h_scales, 0, 0, schedule, y, 0)
-        self.combine(stream, y, up.inputs, row_of, 4, *p.routing_weights, p.out, tokens * top_k, tokens)
+        self.combine.run(stream, y, up.inputs, row_of, 4, *p.routing_weights, p.out, tokens * top_k, tokens)

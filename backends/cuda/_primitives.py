@@ -39,7 +39,7 @@ def _prepare_permute(call: PermuteCall) -> Runner:
             starts,
             0,
         )
-        gather(stream, fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count)
+        gather.run(stream, fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count)
         return Permuted(rows, offsets, row_of)
 
     return run
@@ -56,7 +56,7 @@ def _prepare_swiglu(call: SwigluCall) -> Runner:
     def run(call: SwigluCall) -> Tensor:
         x, row_scale = source.of(call.x), scale.of(call.row_scale)
         out = fw.empty((count, width), source.dtype, x)
-        launch(
+        launch.run(
             fw.stream(device), fw.pointer(x), source.stride, scale.pointer(row_scale), scale.tag, fw.pointer(out), count
         )
         return out
@@ -75,7 +75,7 @@ def _prepare_unpermute(call: UnpermuteCall) -> Runner:
     def run(call: UnpermuteCall) -> Tensor:
         rows, row_of, weights = source.of(call.rows), places.of(call.row_of), factors.of(call.weights)
         out = fw.empty((tokens, width), source.dtype, rows)
-        launch(
+        launch.run(
             fw.stream(device),
             *(fw.pointer(rows), source.stride, fw.pointer(row_of), places.tag),
             *(factors.pointer(weights), factors.tag, fw.pointer(out), count, tokens),

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
 
 from moe_hal._cache import cached_build
 from moe_hal.backends.cuda import _driver, _nvrtc
@@ -53,7 +52,9 @@ def _sources() -> dict[str, str]:
 
 
 class Launch:
-    """One kernel on one grid. After `load`, calling it with a stream and the fields of its `Params` enqueues it."""
+    """One kernel on one grid. After `load`, `run` enqueues it, given a stream and the fields of its `Params`."""
+
+    run: Callable[..., None]
 
     def __init__(
         self,
@@ -68,14 +69,11 @@ class Launch:
     ) -> None:
         """`entry` is "file.cu:kernel", and `params` the `struct` format of the kernel's argument."""
         source, self.name = entry.split(":")
-        self.gpu, self.params, self.function = gpu, struct.Struct(params), 0
+        self.gpu, self.params = gpu, struct.Struct(params)
         self.program = Program(
             source, (*constants.items(), ("PARAM_BYTES", self.params.size)), tuple((generated or {}).items())
         )
         self.shape = (*(grid if isinstance(grid, tuple) else (grid, 1, 1)), threads, 1, 1, shared_bytes)
-
-    def __call__(self, stream: int, *values: Any) -> None:
-        _driver.launch(self.gpu, self.function, self.shape, stream, self.params, values)
 
 
 # Modules stay loaded for the life of the process, since captured graphs point into them. A failure is kept
@@ -90,7 +88,7 @@ def cubin_of(program: Program, architecture: str) -> bytes:
 
 
 def load(launches: Iterable[Launch]) -> None:
-    """Make `launches` callable. Whatever is not yet compiled is compiled side by side."""
+    """Make `launches` ready to run. Whatever is not yet compiled is compiled side by side."""
     launches = list(launches)
     missing = {(launch.gpu, launch.program) for launch in launches} - _modules.keys()
     if missing:
@@ -106,7 +104,8 @@ def load(launches: Iterable[Launch]) -> None:
         module = _modules[launch.gpu, launch.program]
         if isinstance(module, str):
             raise KernelUnavailable(module)
-        launch.function = _find_function(launch.gpu, module, launch.name, launch.shape[-1])
+        function = _find_function(launch.gpu, module, launch.name, launch.shape[-1])
+        launch.run = _driver.launcher(launch.gpu, function, launch.shape, launch.params)
 
 
 def forget_modules() -> None:

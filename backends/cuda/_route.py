@@ -54,10 +54,7 @@ def _launch(call: RouteCall, dtype: str, bias_dtype: str | None, scored: bool, a
         "LANES_PER_GROUP": 1 << max(32 // groups, 1).bit_length() - 1,
         "GROUPS_PER_LANE": ceil_div(groups, 32),
     }
-    if config.top_k > 16 and experts > 256:  # a warp's sorted runs are large, and shared memory holds fewer
-        constants["WARPS"] = WARPS // 2
-    warps = int(constants["WARPS"])
-    return Launch(gpu_of(call), "route.cu:route", "PqPqPPqPPiiff", constants, ceil_div(tokens, warps), 32 * warps)
+    return Launch(gpu_of(call), "route.cu:route", "PqPqPPqPPiiff", constants, ceil_div(tokens, WARPS), 32 * WARPS)
 
 
 def _prepare(call: RouteCall, scored: bool) -> Runner:
@@ -84,7 +81,7 @@ def _prepare(call: RouteCall, scored: bool) -> Runner:
             logits = choice = rows.of(call.logits)
         biases, replay_ids = bias.of(call.bias), replay.of(call.replay_ids)
         weights, ids = fw.empty(shape, "float32", logits), fw.empty(shape, "int32", logits)
-        launch(
+        launch.run(
             fw.stream(device),
             *(fw.pointer(logits), stride, fw.pointer(choice), stride, bias.pointer(biases)),
             *(replay.pointer(replay_ids), replay.tag, fw.pointer(weights), fw.pointer(ids), *tail),

@@ -48,7 +48,7 @@ class Sort:
     def __call__(self, stream: int, *pointers: int) -> None:
         """`pointers` are the fields of sort.cu's `Params`, from `ids` to `schedule`."""
         for launch in self.launches:
-            launch(stream, *pointers, *self._tail)
+            launch.run(stream, *pointers, *self._tail)
 
 
 class ScheduleOffsets:
@@ -59,4 +59,4 @@ class ScheduleOffsets:
         self._tail = rows, 0, 1, 1, tile_rows
 
     def __call__(self, stream: int, offsets: int, item_size: int, bounds: int, schedule: int) -> None:
-        self.launch(stream, offsets, item_size, 0, 0, 0, 0, 0, 0, bounds, schedule, *self._tail)
+        self.launch.run(stream, offsets, item_size, 0, 0, 0, 0, 0, 0, bounds, schedule, *self._tail)

@@ -83,16 +83,16 @@ INLINE void load_weights(const Params& p) {
   let_next_kernel_start();
 
   constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
-  const auto claim = [&] { return gridDim.x + atomicAdd(&p.schedule->claimed[SECOND], 1); };
+  const auto claim = [&] { return fetch_and_increment(&p.schedule->claimed[SECOND]); };
   const u64 policy = l2_policy<STREAM_WEIGHTS>();
   const int tiles = p.schedule->tiles;
   JobRing jobs;
   StageRing ring;
-  for (u32 index = blockIdx.x;;) {
-    const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, tiles, index);
+  for (u32 claimed = blockIdx.x - gridDim.x;;) {  // the first round's jobs need no claim
+    const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, tiles, gridDim.x + claimed);
     jobs.put(job);
     if (job.rows == 0) return;
-    if constexpr (CLAIM_EARLY) index = claim();
+    if constexpr (CLAIM_EARLY) claimed = claim();
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
@@ -103,7 +103,7 @@ INLINE void load_weights(const Params& p) {
                  TRANSPOSED ? output : input, TRANSPOSED ? input : output, job.expert, policy);
       }
     }
-    if constexpr (!CLAIM_EARLY) index = claim();
+    if constexpr (!CLAIM_EARLY) claimed = claim();
   }
 }
 
@@ -135,33 +135,35 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
 }
 
 // One warp, for rows that are already in order: a box for each GRAIN of them.
-INLINE void load_sorted_tokens(const Params& p, int lane) {
+INLINE void load_sorted_tokens(const Params& p) {
   const u64 policy = l2_policy<false>();
   JobRing jobs;
   StageRing ring;
   for (Job job; (job = jobs.take()).rows;) {
-    if (lane != 0) continue;
     const int boxes = ceil_div(job.rows, GRAIN);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
-      barrier_arrive_expecting(ring.full(), PANELS * boxes * GRAIN * 128);
-      NO_UNROLL for (int box = 0; box < boxes; ++box) {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel)
-          tma_load(panel_address(ring.stage(), panel) + box * GRAIN * 128, p.input_map, ring.full(),
-                   (step * PANELS + panel) * (128 / sizeof(Input)), job.first_row + box * GRAIN, 0, policy);
+      if (elect_one()) {
+        barrier_arrive_expecting(ring.full(), PANELS * boxes * GRAIN * 128);
+        NO_UNROLL for (int box = 0; box < boxes; ++box) {
+          UNROLL for (int panel = 0; panel < PANELS; ++panel)
+            tma_load(panel_address(ring.stage(), panel) + box * GRAIN * 128, p.input_map, ring.full(),
+                     (step * PANELS + panel) * (128 / sizeof(Input)), job.first_row + box * GRAIN, 0, policy);
+        }
       }
+      __syncwarp();
     }
   }
 }
 
 INLINE void produce(const Params& p, int warp, int lane) {
   if (warp == 0) {
-    if (lane == 0) load_weights(p);
+    if (elect_one()) load_weights(p);
   } else if (warp <= TOKEN_WARPS) {
     if constexpr (!GATHER) tma_prefetch_map(p.input_map);
     // Consumers store nothing until tokens arrive, so this wait covers them too.
     wait_for_previous_kernel();
     if constexpr (GATHER) gather_tokens(p, (warp - 1) * 32 + lane);
-    else load_sorted_tokens(p, lane);
+    else load_sorted_tokens(p);
   }
 }

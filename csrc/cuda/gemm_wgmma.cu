@@ -11,6 +11,7 @@ constexpr int TOKEN_ADVANCE = 2, WEIGHT_ADVANCE = TRANSPOSED ? 16 * 128 / 16 : 2
 template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, Accumulators& acc) {
   // Wide tiles keep a step in flight to feed the tensor cores. Thin ones wait on memory, and hand a stage back at once.
   constexpr bool OVERLAP = OVERLAP_STEPS;
+  static_assert(STAGES > OVERLAP, "a step in flight needs a stage of its own");
   StageRing previous;
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();

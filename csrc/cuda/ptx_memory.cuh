@@ -27,6 +27,9 @@ INLINE void store_shared_half(u32 address, u16 bits) {
 }
 
 // These give zeros, and touch no memory, unless `wanted`. With no branch, many can be in flight at once.
+#ifndef STREAM_HINTS
+#define STREAM_HINTS ".L1::no_allocate.L2::128B"
+#endif
 #define LOAD_IF(HINTS)                                                                                     \
   uint4 v = {};                                                                                            \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" HINTS ".v4.b32 {%0, %1, %2, %3}, [%4];}" \
@@ -34,8 +37,15 @@ INLINE void store_shared_half(u32 address, u16 bits) {
   return v
 INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
 // For data that is read once. It is not marked `nc`, which would let ptxas sink it below a wait.
-INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
+INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(STREAM_HINTS); }
 #undef LOAD_IF
+INLINE uint4 stream_policy_if(const void* source, bool wanted) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
+               " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], policy;}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));
+  return v;
+}
 
 // Computed where it is used: the compiler would rather keep every such address in registers, and spill.
 INLINE const char* row_address(const char* base, u32 row, u32 stride) {
@@ -66,6 +76,20 @@ template <int PENDING> INLINE void wait_for_copies() {
 struct alignas(64) TensorMap { char opaque[128]; };
 
 #if __CUDA_ARCH__ >= 900
+
+// True in one lane of the warp. Unlike `lane == 0`, it lets the compiler issue TMA loads with no loop round them.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// atomicAdd would be rewritten to share its result across the warp, and so wait for it at once. atom.inc is not.
+INLINE u32 fetch_and_increment(int* counter) {
+  u32 before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(before) : "l"(counter));
+  return before;
+}
 
 INLINE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

@@ -29,17 +29,14 @@ constexpr int GROUP_SIZE = EXPERTS / GROUPS;
 constexpr int SPAN = ceil_div(GROUP_SIZE, LANES_PER_GROUP);  // a lane's share of one group
 constexpr int RUN = SPAN * GROUPS_PER_LANE;
 constexpr bool FULL = RUN * 32 == EXPERTS;  // every lane's run is whole
-constexpr int DEPTH = smaller(RUN, TOP_K);
 constexpr float LARGEST = 3.402823466e38f;
 
 // Unsigned keys order as their floats do, so that one redux instruction finds a maximum. No float has key 0.
 constexpr u32 INELIGIBLE = 0;
-struct alignas(8) Candidate { u32 key; int expert; };
 
-struct WarpMemory {
-  Candidate sorted[DEPTH + 2][32];  // each lane's run, best first, and then two end marks
+struct alignas(16) WarpMemory {
+  u32 keys[32][RUN];
   u32 group_keys[GROUPS];
-  int chosen[TOP_K];
 };
 
 INLINE float finite(float v) { return fminf(fmaxf(v, -LARGEST), LARGEST); }  // fmaxf drops a NaN
@@ -69,11 +66,19 @@ template <class V> INLINE void load_run(const V* row, const Run& run, float (&va
   }
 }
 
-// The same operations as the frameworks' own sigmoid, so that fused and unfused routing agree.
+// Rounds as the frameworks' `1 / (1 + exp(-x))` does, so that fused and unfused routing agree. A real division
+// has a branch for extreme operands, which would make a lane's experts wait for each other.
+INLINE float sigmoid(float x) {
+  const float quarter = fmaf(expf(-x), 0.25f, 0.25f);  // scaled, so that its reciprocal is never subnormal
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(quarter));
+  return fmaxf(0.25f * fmaf(estimate, fmaf(-quarter, estimate, 1.0f), estimate), 0.0f);  // drops an overflow's NaN
+}
+
 struct Scorer {
   float top, total;
   INLINE float operator()(float logit) const {
-    return SOFTMAX ? expf(logit - top) / total : __frcp_rn(1.0f + expf(-logit));
+    return SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
   }
 };
 
@@ -113,39 +118,53 @@ INLINE void choose_groups(WarpMemory& memory, const Run& run, const float (&choi
   UNROLL for (int g = 0; g < GROUPS_PER_LANE; ++g) kept[g] = better[g] < KEPT_GROUPS;
 }
 
+// Batcher's odd-even merge sort, best first. The compiler drops whatever only ranks past TOP_K need.
+template <int MERGED = 1, int GAP = 1> INLINE void sort_keys(u32 (&keys)[RUN]) {
+  if constexpr (MERGED < RUN) {
+    UNROLL for (int i = GAP % MERGED; i + GAP < RUN; ++i) {
+      if ((i - GAP % MERGED) % (2 * GAP) >= GAP || i / (2 * MERGED) != (i + GAP) / (2 * MERGED)) continue;
+      const u32 larger = max(keys[i], keys[i + GAP]);
+      keys[i + GAP] = min(keys[i], keys[i + GAP]);
+      keys[i] = larger;
+    }
+    if constexpr (GAP > 1) sort_keys<MERGED, GAP / 2>(keys);
+    else sort_keys<2 * MERGED, 2 * MERGED>(keys);
+  }
+}
+
+// The expert in lane `owner`'s run that has `key`. Equal keys of one run win consecutive rounds, in order.
+INLINE int find_expert(const WarpMemory& memory, int owner, u32 key) {
+  const int lane = threadIdx.x % 32;
+  const bool repeats = (key == __shfl_up_sync(ALL_LANES, key, 1)) & (owner == __shfl_up_sync(ALL_LANES, owner, 1));
+  int earlier_wins = __clz(~__ballot_sync(ALL_LANES, repeats && lane > 0 && lane < TOP_K) << (31 - lane));
+  Either<(RUN > 32), u64, u32>::type matches = 0;
+  UNROLL for (int i = 0; i < RUN; ++i) matches |= decltype(matches)(memory.keys[owner][i] == key) << i;
+  NO_UNROLL for (; earlier_wins > 0; --earlier_wins) matches &= matches - 1;
+  return run_of(owner).first_expert + (RUN > 32 ? __ffsll(matches) : __ffs(matches)) - 1;
+}
+
 // Lane k gets the k-th best expert, and lanes from TOP_K on get -1.
 INLINE int choose_experts(WarpMemory& memory, const Run& run, const float (&choice)[RUN]) {
   const int lane = threadIdx.x % 32;
   bool kept[GROUPS_PER_LANE] = {true};
   if constexpr (GROUPS > 1) choose_groups(memory, run, choice, kept);
 
-  u32 keys[RUN], head = INELIGIBLE;
-  int rank[RUN];
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    keys[i] = run.has(i) && kept[i / SPAN] ? key_of(choice[i]) : INELIGIBLE;
-    head = max(head, keys[i]);
-    rank[i] = i;
-    UNROLL for (int earlier = 0; earlier < i; ++earlier) {
-      if (keys[i] > keys[earlier]) --rank[i], ++rank[earlier];
-    }
-  }
+  // Keys are sorted without their indices, at a third of the cost, and the few winners are looked up after.
+  u32 keys[RUN];
   UNROLL for (int i = 0; i < RUN; ++i)
-    if (RUN == DEPTH || rank[i] < DEPTH) memory.sorted[rank[i]][lane] = {keys[i], run.first_expert + i};
-  memory.sorted[DEPTH][lane] = memory.sorted[DEPTH + 1][lane] = {INELIGIBLE, 0};
+    memory.keys[lane][i] = keys[i] = run.has(i) && kept[i / SPAN] ? key_of(choice[i]) : INELIGIBLE;
+  sort_keys(keys);
 
-  // The candidate behind the head waits in registers, which keeps shared memory out of the chain of rounds.
-  const Candidate* cursor = &memory.sorted[1][lane];
-  Candidate current = {head, memory.sorted[0][lane].expert}, next = *cursor;
+  u32 won_key = 0, won_by = 1;
   UNROLL for (int k = 0; k < TOP_K; ++k) {
-    const u32 leaders = __ballot_sync(ALL_LANES, current.key == __reduce_max_sync(ALL_LANES, current.key));
-    if ((leaders & ((2u << lane) - 1)) == 1u << lane) {
-      memory.chosen[k] = current.expert;
-      current = next;
-      next = *(cursor += 32);
-    }
+    const u32 best = __reduce_max_sync(ALL_LANES, keys[0]), leaders = __ballot_sync(ALL_LANES, keys[0] == best);
+    const bool wins = (leaders & ((2u << lane) - 1)) == 1u << lane;
+    UNROLL for (int i = 0; i < RUN; ++i) keys[i] = !wins ? keys[i] : i + 1 < RUN ? keys[i + 1] : INELIGIBLE;
+    if (lane == k) won_key = best, won_by = leaders;
   }
   __syncwarp();
-  return lane < TOP_K ? memory.chosen[lane] : -1;
+  const int expert = find_expert(memory, __ffs(won_by) - 1, won_key);
+  return lane < TOP_K ? expert : -1;
 }
 
 INLINE float normalize(const Params& p, float weight) {
@@ -169,7 +188,8 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void route(const Params p) {
   if constexpr (SCORED) load_run(p.choice + token * p.choice_stride, run, choice);
   else load_run(logits, run, choice);
   if constexpr (HAS_BIAS) load_run(p.bias, run, bias);
-  UNROLL for (int i = 0; i < RUN; ++i) choice[i] = finite(choice[i]);
+  // `sigmoid` already gives infinities and NaN the scores of the ends of the range.
+  UNROLL for (int i = 0; (SCORED || SOFTMAX || BY_LOGIT) && i < RUN; ++i) choice[i] = finite(choice[i]);
   if constexpr (!SCORED) score = make_scorer(run, choice);
   if constexpr (!SCORED && !BY_LOGIT) {
     UNROLL for (int i = 0; i < RUN; ++i) choice[i] = HAS_BIAS ? finite(score(choice[i]) + bias[i]) : score(choice[i]);

@@ -57,6 +57,7 @@ class TorchFramework(Framework):
 
     device = staticmethod(torch_devices.device_of)
     is_capturing = staticmethod(torch_devices.is_capturing)
+    pointer = staticmethod(torch.Tensor.data_ptr)
     accelerators = staticmethod(torch_devices.accelerators)
     stream = staticmethod(torch_devices.stream)
     synchronize = staticmethod(torch_devices.synchronize)
@@ -72,9 +73,6 @@ class TorchFramework(Framework):
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.stride())
 
-    def pointer(self, tensor: Tensor) -> int:
-        return int(tensor.data_ptr())
-
     def is_contiguous(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
 
@@ -82,7 +80,8 @@ class TorchFramework(Framework):
         return bool(tensor.requires_grad and torch.is_grad_enabled())
 
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
-        return like.new_empty(shape, dtype=_DTYPES[dtype])
+        # PyTorch parses separate sizes faster than a sequence of them.
+        return like.new_empty(*shape or [()], dtype=_DTYPES[dtype])
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=_DTYPES[dtype])
