@@ -4,7 +4,7 @@
     python benchmarks/hopper.py results.json
     python benchmarks/hopper_report.py results.json
 
-Every result of moe_hal's is checked against float64 before it is timed.
+Sample tokens of every result of moe_hal's are checked against float64 before the timing.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import statistics
@@ -67,16 +68,17 @@ def make_batches(shape: Shape, tokens: int, skew: float = 0) -> list[Batch]:
     return batches
 
 
-def check_last_token(y: Tensor, batch: Batch, weights: mh.ExpertWeights) -> None:
-    x, routing_weights, ids = (tensor[-1:] for tensor in batch)
+def exact_token(batch: Batch, token: int, weights: mh.ExpertWeights) -> Tensor:
+    """In float64 on the GPU: the NumPy reference would have to copy gigabytes of weights to the host."""
+    x, routing_weights, ids = (tensor[token] for tensor in batch)
     exact = torch.zeros_like(x, dtype=torch.float64)
-    for expert, weight in zip(ids[0].tolist(), routing_weights[0].tolist(), strict=True):
+    for expert, weight in zip(ids.tolist(), routing_weights.tolist(), strict=True):
         one = dataclasses.replace(weights, **{name: t[expert : expert + 1] for name, t in weights.tensors().items()})
         one = one.dequantize() if one.quantization else one
         gate_up, down = (m[0].double().T if one.layout == "out_in" else m[0].double() for m in (one.gate_up, one.down))
         gate, up = (as_gemm_input(x.double(), weights) @ gate_up).chunk(2, -1)
         exact += weight * (as_gemm_input(torch.nn.functional.silu(gate) * up, weights) @ down)
-    assert_close(y[-1:], exact.cpu().numpy(), tolerance(str(x.dtype).removeprefix("torch."), weights.quantization))
+    return exact
 
 
 def as_gemm_input(rows: Tensor, weights: mh.ExpertWeights) -> Tensor:
@@ -89,7 +91,10 @@ def as_gemm_input(rows: Tensor, weights: mh.ExpertWeights) -> Tensor:
 
 def ours_us(weights: mh.ExpertWeights, batches: list[Batch], **options: Any) -> float:
     calls = [functools.partial(mh.experts, x, (p, ids), weights, backend="cuda", **options) for x, p, ids in batches]
-    check_last_token(calls[0](), batches[0], weights)
+    samples = [(0, 0), (0, -1), (1, 0), (1, -1)] if weights.quantization == "fp8_block" else [(0, -1)]
+    got = torch.stack([calls[batch]()[token] for batch, token in samples])
+    exact = torch.stack([exact_token(batches[batch], token, weights) for batch, token in samples])
+    assert_close(got, exact.cpu().numpy(), tolerance(str(got.dtype).removeprefix("torch."), weights.quantization))
     return graph_us(calls)
 
 
@@ -131,7 +136,7 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
         row["fp16"] = ours_us(fp16, [(x.half(), p, ids) for x, p, ids in batches])
         row["invariant"] = ours_us(w, batches, batch_invariant=True)
         row["fp8"], row["int8"] = ours_us(fp8, batches), ours_us(int8, batches)
-        if tokens == TOKENS[-1]:
+        if tokens == TOKENS[-1] and importlib.util.find_spec("deep_gemm"):
             projections = [(fp8.gate_up, fp8.gate_up_scale), (fp8.down, fp8.down_scale)]
             row["deepgemm_fp8"] = gpu_peers.deepgemm_fp8_us(batches[0][2], projections)
         yield row
@@ -183,6 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
     output = parser.parse_args().output
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own, which would flatter a first call
     torch.manual_seed(0)
     limits = ceilings()
     versions = {"torch": torch.__version__, "triton": triton.__version__, "moe_hal": mh.__version__}

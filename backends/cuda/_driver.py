@@ -104,7 +104,12 @@ class _Workspace(threading.local):
     def __init__(self) -> None:
         self.memory = ffi.new("char[]", 1024)
         self.parameter_list = ffi.new("uintptr_t*", _address(self.memory) + self.PARAMS_AT)
-        self.parts = ffi.buffer(self.memory), ffi.new("uintptr_t*"), _address(self.memory), _address(self.parameter_list)
+        self.parts = (
+            ffi.buffer(self.memory),
+            ffi.new("uintptr_t*"),
+            _address(self.memory),
+            _address(self.parameter_list),
+        )
 
 
 _workspace = _Workspace()

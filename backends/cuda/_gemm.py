@@ -6,7 +6,7 @@ from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _driver, _tiling
 from moe_hal.backends.cuda._driver import Gpu, TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
-from moe_hal.backends.cuda._program import Launch
+from moe_hal.backends.cuda._program import Constants, Launch
 from moe_hal.backends.cuda._projection import Projection
 from moe_hal.backends.cuda._sort import most_tiles, too_many_experts
 from moe_hal.backends.cuda._wgmma import wgmma_header
@@ -38,10 +38,10 @@ def _weight_layout(projection: Projection, l2_promotion: int) -> TensorLayout:
 
 
 class Gemm:
-    """Multiplies up to `rows` sorted rows. `second` marks a launch that directly follows another on its schedule."""
+    """Multiplies up to `rows` sorted rows. A down projection is given the gated one that it directly follows."""
 
     def __init__(
-        self, gpu: Gpu, engine: str, projection: Projection, rows: int, input_stride: int, second: bool = False
+        self, gpu: Gpu, engine: str, projection: Projection, rows: int, input_stride: int, follows: Gemm | None = None
     ) -> None:
         choose = {"wgmma": _tiling.wgmma_tiling, "mma": _tiling.mma_tiling, "simt": _tiling.simt_tiling}[engine]
         tiling = choose(projection, rows / projection.experts)
@@ -49,23 +49,25 @@ class Gemm:
         self.weight_layout: TensorLayout | None = None
         self.input_layout: TensorLayout | None = None
 
-        jobs = most_tiles(rows, projection.experts, tiling.tile_rows) * ceil_div(
-            projection.outputs, 128 * tiling.warpgroups
-        )
+        weight_tiles = ceil_div(projection.outputs, 128 * tiling.warpgroups)
+        jobs = most_tiles(rows, projection.experts, tiling.tile_rows) * weight_tiles
         constants = {**projection.constants(), **{name.upper(): value for name, value in vars(tiling).items()}}
         threads, shared, generated = 256, 0, {}
+        self.handover: Constants = follows.handover if follows else {"LATE_TILES": 0, "SIGNALS": 0}
         if engine == "mma":
             threads, shared = 128 * tiling.warpgroups, tiling.stages * tiling.stage_bytes(projection)
         elif engine == "wgmma":
             threads, shared = 128 * (tiling.warpgroups + 1), tiling.hopper_shared_bytes(projection)
-            jobs = min(jobs, gpu.sm_count * tiling.blocks_per_sm)
+            jobs = gpu.sm_count * tiling.blocks_per_sm
+            if projection.gated and tiling.handover:
+                self.handover = {"LATE_TILES": ceil_div(jobs, weight_tiles), "SIGNALS": jobs * tiling.warpgroups}
             operands = projection.weight_dtype if projection.fp8 else projection.dtype
             generated["wgmma.cuh"] = wgmma_header(operands, tiling.tile_rows)
             self.weight_layout = _weight_layout(projection, tiling.l2_promotion)
             if not tiling.gather:
                 item, strides = ITEM_SIZE[projection.dtype], (input_stride, input_stride * rows)
                 self.input_layout = TensorLayout(item, (projection.inputs, rows, 1), strides, (128 // item, 16))
-        constants |= {"SECOND": second, "SHARED_BYTES": shared}
+        constants |= {**self.handover, "SECOND": follows is not None, "SHARED_BYTES": shared}
         self.launch = Launch(gpu, f"gemm_{engine}.cu:gemm", _PARAMS, constants, jobs, threads, shared, generated)
 
     def __call__(self, stream: int, projection: tuple[int, ...], rows: int, *pointers: int) -> None:

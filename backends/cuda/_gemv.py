@@ -32,16 +32,18 @@ def gemv_objection(gpu: Gpu, projection: Projection, tokens: int, top_k: int) ->
 
 def row_tuning(projection: Projection, slots: int) -> dict[str, int]:
     vectors = slots * projection.inputs * projection.item_size // 16
-    threads, loads = (128 if vectors <= 1024 else 256), (8 if projection.item_size == 1 else 16)
+    # The block size that leaves the fewest threads idle in the last pass.
+    sizes = (128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)
+    threads, loads = min(sizes, key=lambda size: -vectors % size), 16
     rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
-    return {"EVICT": 1, "THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
+    return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
 def column_tuning(projection: Projection, slots: int) -> dict[str, int]:
     lanes, threads = (16 if projection.gated else 8), 256
     passes = ceil_div(slots * projection.inputs * lanes, threads)
     split = min(8, 1 << (ceil_div(passes, 16) - 1).bit_length())
-    return {"EVICT": 1, "THREADS": threads, "LOADS": 16, "LANES": lanes, "SPLIT": split, "BLOCKS_PER_SM": 2}
+    return {"THREADS": threads, "LOADS": 16, "LANES": lanes, "SPLIT": split, "BLOCKS_PER_SM": 2}
 
 
 def _launch(problem: Problem, projection: Projection) -> Launch:

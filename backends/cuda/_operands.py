@@ -88,8 +88,8 @@ class Packed:
 class Scratch:
     """Lays out the regions of one allocation, so that a call asks the framework for memory once."""
 
-    def __init__(self, start: int = 0) -> None:
-        self.size = start
+    def __init__(self) -> None:
+        self.size = 0
 
     def take(self, size: int) -> int:
         """Returns the region's offset."""

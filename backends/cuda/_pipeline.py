@@ -51,7 +51,7 @@ class SortedPipeline:
         slots, hidden, inter, item = tokens * top_k, up.inputs, down.inputs, ITEM_SIZE[up.dtype]
         h_row_bytes = inter if up.fp8 else inter * item
         self.up = Gemm(gpu, engine, up, slots, hidden if up.fp8 else x_stride * item)
-        self.down = Gemm(gpu, engine, down, slots, h_row_bytes, second=True)
+        self.down = Gemm(gpu, engine, down, slots, h_row_bytes, follows=self.up)
         assert self.up.tile_rows == self.down.tile_rows
         self.sort = Sort(gpu, up.experts, slots, top_k, tile_rows=self.up.tile_rows)
         vector, self.weigh_last = 16 // item if hidden * item % 16 == 0 else 1, up.weight_at == "output"
@@ -71,26 +71,29 @@ class SortedPipeline:
         self.h_at = layout.take(slots * h_row_bytes)
         self.h_scales_at = layout.take(_row_launches.fp8_scale_bytes(slots, inter) * up.fp8)
         self.y_at = layout.take(slots * hidden * item)
-        # Whatever only the first GEMM reads lives where the second will write.
-        early = Scratch(self.y_at)
+        # What only the first GEMM reads borrows the result's memory if it fits, since that is written last.
+        early = Scratch()
         self.counts_at, self.tokens_at = early.take(self.sort.counts_bytes), early.take(4 * slots)
         self.row_weights_at = early.take(4 * slots)
         self.x_at = early.take(tokens * hidden * up.fp8)
         self.x_scales_at = early.take(_row_launches.fp8_scale_bytes(tokens, hidden) * up.fp8)
-        self.scratch_bytes = max(layout.size, early.size)
+        borrows = vector > 1 and early.size <= tokens * hidden * item
+        self.early_at = None if borrows else layout.take(early.size)
+        self.scratch_bytes = layout.size
 
     def __call__(self, stream: int, p: Pointers) -> None:
         _, up, _, tokens, top_k, x_stride = self.problem
         base, x = p.scratch, p.x
-        schedule, row_of, token_of_row = base + self.schedule_at, base + self.row_of_at, base + self.tokens_at
-        h, h_scales, x_scales, y = base + self.h_at, base + self.h_scales_at, base + self.x_scales_at, base + self.y_at
-        row_weights = 0 if self.weigh_last else base + self.row_weights_at
+        early = p.out if self.early_at is None else base + self.early_at
+        schedule, row_of, token_of_row = base + self.schedule_at, base + self.row_of_at, early + self.tokens_at
+        h, h_scales, x_scales, y = base + self.h_at, base + self.h_scales_at, early + self.x_scales_at, base + self.y_at
+        row_weights = 0 if self.weigh_last else early + self.row_weights_at
 
         if self.quantize:
-            x = base + self.x_at
+            x = early + self.x_at
             self.quantize.run(stream, p.x, x_stride, x, x_scales, tokens)
         self.sort(
-            stream, *p.ids, *p.routing_weights, base + self.counts_at, row_of, token_of_row, row_weights, 0, schedule
+            stream, *p.ids, *p.routing_weights, early + self.counts_at, row_of, token_of_row, row_weights, 0, schedule
         )
         self.up(stream, p.up, x, x_scales, token_of_row, row_weights, schedule, h, h_scales)
         self.down(stream, p.down, h, h_scales, 0, 0, schedule, y, 0)

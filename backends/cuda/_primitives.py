@@ -39,7 +39,9 @@ def _prepare_permute(call: PermuteCall) -> Runner:
             starts,
             0,
         )
-        gather.run(stream, fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count)
+        gather.run(
+            stream, fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count
+        )
         return Permuted(rows, offsets, row_of)
 
     return run

@@ -20,17 +20,16 @@ class Tiling:
     stages: int = 0
     blocks_per_sm: int = 1
     gather: bool = True
-    stream_weights: bool = False
     overlap_steps: bool = True
     l2_promotion: int = 128
     producer_registers: int = 56
     early_scales: int = 2
-    fence: bool = True
-    epilogue: bool = True
+    take_turns: bool = True
+    handover: bool = True
 
     def stage_bytes(self, projection: Projection) -> int:
         per_token = 256 if projection.int8 else 132 if projection.fp8 else 128
-        return self.slabs * (self.warpgroups * 128 * 128 + self.tile_rows * per_token)
+        return self.slabs * (self.warpgroups * 128 * 128 + self.tile_rows * per_token + 64 * projection.fp8)
 
     def hopper_shared_bytes(self, projection: Projection) -> int:
         epilogue, rings = self.warpgroups * 2 * 16 * 144, 16 * self.stages + 64
@@ -44,11 +43,13 @@ def fill_stages(tiling: Tiling, projection: Projection) -> Tiling:
 
 def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
     """Both projections of a layer get the same `tile_rows`, since they share a schedule."""
-    if rows_per_expert <= 16:
-        warpgroups = 2 if projection.fp8 else 1
-        tiling = Tiling(32, warpgroups, 2 // warpgroups, stream_weights=True, overlap_steps=False)
-    elif rows_per_expert <= 72:
-        tiling = Tiling(96, 2, stream_weights=True)
+    fewest = 2 if projection.fp8 else 1  # an FP8 scale spans two warpgroups' channels
+    if rows_per_expert <= 12:
+        tiling = Tiling(32, fewest, 2 // fewest, overlap_steps=False)
+    elif rows_per_expert <= 40:
+        tiling = Tiling(64, fewest, 2 // fewest, overlap_steps=False)
+    elif rows_per_expert <= 100 and projection.item_size == 2:
+        tiling = Tiling(128, 1)
     else:
         tiling = Tiling(128 if projection.item_size == 1 else 176, 2)
     if projection.fp8:

@@ -2,13 +2,14 @@
 // warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
 //
 // Config: GATHER (tokens come by cp.async, not TMA), SECOND (the previous kernel is a GEMM on the same
-// schedule), STREAM_WEIGHTS (each weight is likely read once), SHARED_BYTES.
+// schedule), LATE_TILES and SIGNALS (see Handover), SHARED_BYTES.
 #pragma once
 #include "gemm_epilogue.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
 constexpr int JOB_SLOTS = 2;
-constexpr int SLAB_SCALE_BYTES = FP8 ? TILE_ROWS * 4 : 0;
+constexpr int HANDOVER_BARRIER = 3, TURN_BARRIER = 5;  // one of each per warpgroup; the epilogue has 1 and 2
+constexpr int SLAB_SCALE_BYTES = FP8 ? (TILE_ROWS + 16) * 4 : 0;  // the tokens', then the weights'
 static_assert(GATHER || !FP8, "token scales come with the gather");
 
 constexpr int EPILOGUE_AT = STAGES * STAGE_BYTES, SCALES_AT = EPILOGUE_AT + EPILOGUE_BYTES;
@@ -48,6 +49,10 @@ template <int SLOTS, int BARRIERS_AT> struct Ring {
 struct StageRing : Ring<STAGES, STAGE_BARRIERS_AT> {
   INLINE u32 stage() const { return shared_at(slot * STAGE_BYTES); }
   INLINE u32 token_scales(int slab) const { return shared_at(SCALES_AT + (slot * SLABS + slab) * SLAB_SCALE_BYTES); }
+  // One for each warp's 16 rows of each block, which never straddle two scales.
+  INLINE u32 weight_scale(int slab, const Seat& seat, int block) const {
+    return token_scales(slab) + 4 * (TILE_ROWS + (seat.warpgroup * 2 + block) * 4 + seat.warp);
+  }
 };
 
 struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
@@ -75,6 +80,31 @@ INLINE void init_rings() {
   fence_async_proxy();
 }
 
+// Lets the second GEMM start on the SMs that the first has left, while the first's last jobs still run. The
+// late bands hold about one round of those jobs. Each of the first GEMM's SIGNALS warpgroups reports once that
+// it is past the early bands. The second GEMM starts only when all of the first's blocks are running, so its
+// wait for those reports always ends.
+struct Handover {
+  bool early_bands_done = false;
+
+  // By a consumer warpgroup, before each job and after the last.
+  INLINE void report(const Params& p, const Job& next, const Seat& seat) {
+    if (SECOND || SIGNALS == 0 || early_bands_done || !(next.late || next.rows == 0)) return;
+    early_bands_done = true;
+    sync_threads_at(HANDOVER_BARRIER + seat.warpgroup, 128);
+    if (seat.warp == 0 && seat.lane == 0) increment_releasing(&p.schedule->early_done);
+  }
+
+  // By a token loader, likewise. Consumers store nothing until tokens arrive, so this wait covers them too.
+  INLINE void wait_for_input(const Params& p, const Job& next) {
+    if (!SECOND || SIGNALS == 0 || next.late || next.rows == 0) return wait_for_previous_kernel();
+    if (early_bands_done) return;
+    while (load_acquiring(&p.schedule->early_done) != SIGNALS) __nanosleep(100);
+    fence_async_proxy_global();
+    early_bands_done = true;
+  }
+};
+
 // One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
 INLINE void load_weights(const Params& p) {
   tma_prefetch_map(p.weight_map);
@@ -84,14 +114,14 @@ INLINE void load_weights(const Params& p) {
 
   constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
   const auto claim = [&] { return fetch_and_increment(&p.schedule->claimed[SECOND]); };
-  const u64 policy = l2_policy<STREAM_WEIGHTS>();
   const int tiles = p.schedule->tiles;
   JobRing jobs;
   StageRing ring;
   for (u32 claimed = blockIdx.x - gridDim.x;;) {  // the first round's jobs need no claim
-    const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, tiles, gridDim.x + claimed);
+    const Job job = find_job<TILE_ROWS, WEIGHT_TILES, LATE_TILES>(p.schedule, tiles, gridDim.x + claimed);
     jobs.put(job);
     if (job.rows == 0) return;
+    const u64 policy = job.alone ? l2_policy<true>() : l2_policy<false>();
     if constexpr (CLAIM_EARLY) claimed = claim();
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
@@ -114,7 +144,10 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
   TokenGather<THREADS> gather{thread};
   JobRing jobs;
   StageRing ring;
-  for (Job job; (job = jobs.take()).rows;) {
+  for (Handover handover;;) {
+    const Job job = jobs.take();
+    handover.wait_for_input(p, job);
+    if (job.rows == 0) break;
     gather.start(p, job);
     u32 scale_row[SCALE_PASSES];
     UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
@@ -128,6 +161,12 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
         if (row < job.rows)
           copy_4_async(ring.token_scales(slab) + 4 * row, p.input_scales + u64(scale_row[i / SLABS]) * SCALES_PER_ROW + block);
       }
+      if (FP8 && thread < 8 * WARPGROUPS * SLABS) {
+        const int slab = thread / (8 * WARPGROUPS), block = thread / 4 % 2;
+        const Seat seat = {int(thread / 8 % WARPGROUPS), int(thread % 4), 0};
+        const int input = min((step * SLABS + slab) * SLAB_INPUTS, INPUTS - 1);
+        copy_4_async(ring.weight_scale(slab, seat, block), p.projection.block_scale(job.expert, seat.output(job, block, 0), input));
+      }
       barrier_arrive_after_copies(ring.full());
     }
   }
@@ -139,7 +178,10 @@ INLINE void load_sorted_tokens(const Params& p) {
   const u64 policy = l2_policy<false>();
   JobRing jobs;
   StageRing ring;
-  for (Job job; (job = jobs.take()).rows;) {
+  for (Handover handover;;) {
+    const Job job = jobs.take();
+    handover.wait_for_input(p, job);
+    if (job.rows == 0) break;
     const int boxes = ceil_div(job.rows, GRAIN);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
@@ -161,8 +203,6 @@ INLINE void produce(const Params& p, int warp, int lane) {
     if (elect_one()) load_weights(p);
   } else if (warp <= TOKEN_WARPS) {
     if constexpr (!GATHER) tma_prefetch_map(p.input_map);
-    // Consumers store nothing until tokens arrive, so this wait covers them too.
-    wait_for_previous_kernel();
     if constexpr (GATHER) gather_tokens(p, (warp - 1) * 32 + lane);
     else load_sorted_tokens(p);
   }

@@ -15,7 +15,7 @@ template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, 
   StageRing previous;
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    if constexpr (GATHER && FENCE) fence_async_proxy();
+    if constexpr (GATHER) fence_async_proxy();
     const u64 weights = matrix_descriptor(block_address(ring.stage(), 0, seat.warpgroup, 0));
     const u64 tokens = matrix_descriptor(panel_address(ring.stage(), 0));
     wgmma_begin();
@@ -40,7 +40,7 @@ template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, 
 template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Accumulators& acc) {
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    if constexpr (GATHER && FENCE) fence_async_proxy();
+    if constexpr (GATHER) fence_async_proxy();
     NO_UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       const u64 tokens = matrix_descriptor(panel_address(ring.stage(), panel));
       u32 a[2][4][4];
@@ -58,19 +58,12 @@ template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Ac
 }
 
 // FP8 tensor cores keep few bits of a sum, so each slab's product is scaled and added in fp32.
-template <int N> INLINE void multiply_fp8(const Params& p, const Job& job, const Seat& seat, StageRing& ring, Accumulators& acc) {
-  // A thread's two rows share a scale unless the up rows start in the middle of a warp's 16.
-  static_assert(CHANNELS % 16 == 0);
-  const int outputs[] = {seat.output(job, 0, 0), seat.output(job, 1, 0)};
-  const auto weight_scale = [&](int block, int slab) {
-    return p.projection.scale(job.expert, outputs[block], min(slab * SLAB_INPUTS, INPUTS - 1));
-  };
-  float next_scales[] = {weight_scale(0, 0), weight_scale(1, 0)};
+template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Accumulators& acc) {
   UNROLL for (int i = 0; i < N; ++i) acc[i % 2][i / 2] = 0.0f;
 
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
-    if constexpr (FENCE) fence_async_proxy();
+    fence_async_proxy();
     NO_UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       const u64 tokens = matrix_descriptor(panel_address(ring.stage(), slab));
       UNROLL for (int block = 0; block < 2; ++block) {
@@ -78,14 +71,15 @@ template <int N> INLINE void multiply_fp8(const Params& p, const Job& job, const
         float partial[N / 2];
         u32 a[4][4];
         UNROLL for (int k = 0; TRANSPOSED && k < 4; ++k) load_transposed_fp8_fragment(weights, seat, k, a[k]);
+        if constexpr (TAKE_TURNS) sync_threads_at(TURN_BARRIER + seat.warpgroup, 256);
         wgmma_begin();
         UNROLL for (int k = 0; k < 4; ++k) {
           if constexpr (TRANSPOSED) wgmma<N>(partial, a[k], tokens + k * TOKEN_ADVANCE, k > 0);
           else wgmma<N>(partial, matrix_descriptor(weights) + k * WEIGHT_ADVANCE, tokens + k * TOKEN_ADVANCE, k > 0);
         }
         wgmma_commit();
-        const float scale = next_scales[block];
-        next_scales[block] = weight_scale(block, step * SLABS + slab + 1);
+        if constexpr (TAKE_TURNS) arrive_at(TURN_BARRIER + 1 - seat.warpgroup, 256);
+        const float scale = __uint_as_float(load_shared_word(ring.weight_scale(slab, seat, block)));
         float2 scales[N / 8];
         const auto load_scales = [&](int j) {
           const float2 of_tokens = load_shared_float2(ring.token_scales(slab) + 4 * (8 * j + seat.column()));
@@ -106,11 +100,11 @@ template <int N> INLINE void multiply_fp8(const Params& p, const Job& job, const
   }
 }
 
-template <int N> INLINE void multiply(const Params& p, const Job& job, const Seat& seat, StageRing& ring, Accumulators& acc) {
+template <int N> INLINE void multiply(const Job& job, const Seat& seat, StageRing& ring, Accumulators& acc) {
   if constexpr (N > GRAIN) {
-    if (job.rows <= N - GRAIN) return multiply<N - GRAIN>(p, job, seat, ring, acc);
+    if (job.rows <= N - GRAIN) return multiply<N - GRAIN>(job, seat, ring, acc);
   }
-  if constexpr (FP8) multiply_fp8<N>(p, job, seat, ring, acc);
+  if constexpr (FP8) multiply_fp8<N>(seat, ring, acc);
   else if constexpr (INT8) multiply_int8<N>(seat, ring, acc);
   else multiply_16_bit<N>(seat, ring, acc);
   pin_registers<N / 2>(acc[0]);
@@ -121,11 +115,16 @@ INLINE void consume(const Params& p, const Seat& seat) {
   Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
   JobRing jobs;
   StageRing ring;
-  for (Job job; (job = jobs.take()).rows;) {
+  if (FP8 && TAKE_TURNS && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
+  for (Handover handover;;) {
+    const Job job = jobs.take();
+    handover.report(p, job, seat);
+    if (job.rows == 0) break;
     Accumulators acc;
-    multiply<TILE_ROWS>(p, job, seat, ring, acc);
-    if (EPILOGUE || p.input_stride == 1) epilogue.store(job, acc);
+    multiply<TILE_ROWS>(job, seat, ring, acc);
+    epilogue.store(job, acc);
   }
+  if (FP8 && TAKE_TURNS && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
 }
 
 // Wide tiles need more registers than an even share, and the producers need few.

@@ -32,7 +32,7 @@ extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, B
     uint4 weights[BATCH];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
-      weights[pass] = (EVICT ? stream_policy_if : stream_if)(p.projection.at(expert, output, input), expert >= 0);
+      weights[pass] = stream_if(p.projection.at(expert, output, input), expert >= 0);
     }
     if (!GATED && first == 0) wait_for_previous_kernel();
 

@@ -57,7 +57,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
       UNROLL for (int row = 0; row < ROWS; ++row)
-        weights[pass][row] = (EVICT ? stream_policy_if : stream_if)(p.projection.at(expert, output_of_row(row), input), expert >= 0);
+        weights[pass][row] = stream_if(p.projection.at(expert, output_of_row(row), input), expert >= 0);
       UNROLL for (int row = 0; row < ROWS; ++row)
         scales[pass][row] = p.projection.scale(max(expert, 0), output_of_row(row), input);
     }

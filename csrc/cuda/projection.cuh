@@ -25,10 +25,12 @@ struct Projection {
   INLINE const W* at(int expert, int output, int input) const {
     return weights + i64(expert) * EXPERT_STRIDE + i64(output) * OUTPUT_STRIDE + i64(input) * INPUT_STRIDE;
   }
+  INLINE const float* block_scale(int expert, u32 output, u32 input) const {
+    return scales + i64(expert) * SCALE_EXPERT_STRIDE + (output / FP8_BLOCK * SCALE_OUTPUT_STRIDE + input / FP8_BLOCK * SCALE_INPUT_STRIDE);
+  }
   INLINE float scale(int expert, int output, int input) const {
-    const float* own = scales + i64(expert) * SCALE_EXPERT_STRIDE;
-    if constexpr (FP8) return own[output / FP8_BLOCK * SCALE_OUTPUT_STRIDE + input / FP8_BLOCK * SCALE_INPUT_STRIDE];
-    else return INT8 ? own[output] : 1.0f;
+    if constexpr (FP8) return *block_scale(expert, output, input);
+    else return INT8 ? scales[i64(expert) * SCALE_EXPERT_STRIDE + output] : 1.0f;
   }
   INLINE float bias(int expert, int output) const { return HAS_BIAS ? biases[i64(expert) * OUTPUTS + output] : 0.0f; }
 };

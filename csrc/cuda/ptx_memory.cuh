@@ -27,9 +27,6 @@ INLINE void store_shared_half(u32 address, u16 bits) {
 }
 
 // These give zeros, and touch no memory, unless `wanted`. With no branch, many can be in flight at once.
-#ifndef STREAM_HINTS
-#define STREAM_HINTS ".L1::no_allocate.L2::128B"
-#endif
 #define LOAD_IF(HINTS)                                                                                     \
   uint4 v = {};                                                                                            \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" HINTS ".v4.b32 {%0, %1, %2, %3}, [%4];}" \
@@ -37,15 +34,8 @@ INLINE void store_shared_half(u32 address, u16 bits) {
   return v
 INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
 // For data that is read once. It is not marked `nc`, which would let ptxas sink it below a wait.
-INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(STREAM_HINTS); }
+INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
 #undef LOAD_IF
-INLINE uint4 stream_policy_if(const void* source, bool wanted) {
-  uint4 v = {};
-  asm volatile("{.reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
-               " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], policy;}"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));
-  return v;
-}
 
 // Computed where it is used: the compiler would rather keep every such address in registers, and spill.
 INLINE const char* row_address(const char* base, u32 row, u32 stride) {
@@ -56,6 +46,10 @@ INLINE const char* row_address(const char* base, u32 row, u32 stride) {
 
 INLINE void sync_threads_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+INLINE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Writes zeros, and reads nothing, unless `wanted`.
@@ -91,6 +85,16 @@ INLINE u32 fetch_and_increment(int* counter) {
   return before;
 }
 
+INLINE void increment_releasing(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+INLINE int load_acquiring(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 INLINE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -114,6 +118,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 
 // Makes ordinary writes to shared memory visible to TMA and wgmma.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 template <bool EVICT_FIRST> INLINE u64 l2_policy() {
   u64 policy;
