@@ -1,4 +1,4 @@
-"""The `target` fixture, which runs a test on each framework and device present, and the skips that all tests share."""
+"""The `target` fixture, which runs a test on each framework and device present, and what else all tests share."""
 
 import functools
 import os
@@ -39,6 +39,13 @@ def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     if "target" in metafunc.fixturenames and not any("target" in str(mark.args[0]) for mark in marks):
         metafunc.parametrize("target", chosen_targets(metafunc.config), ids=str)
+
+
+@pytest.fixture(params=[None, "fp8_block", "int8"])
+def quantization(request, target):
+    if request.param == "fp8_block" and not target.fw.has_dtype("float8_e4m3fn"):
+        pytest.skip("needs FP8 tensors")
+    return request.param
 
 
 def platform_used_by(item):

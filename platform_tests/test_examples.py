@@ -1,4 +1,4 @@
-"""Runs every file in examples/, and the README's Python blocks, each in a process of its own."""
+"""Runs every file in examples/, and the Python blocks of `PAGES`, each in a process of its own."""
 
 import importlib.util
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("README.md", "docs/ops.md", "docs/quantization.md")  # the other pages hold fragments
 OPTIONAL = ("paddle", "torch", "transformers", "safetensors", "huggingface_hub")
 
 
@@ -24,19 +25,20 @@ def param(name, source):
     return pytest.param(source, marks=marks, id="-".join([name, *imported]))
 
 
-def readme_programs():
+def programs_in(page):
     """A block that imports moe_hal starts a program. One that does not continues the last that did."""
     setup = ""
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)):
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
         starts = re.search(r"^import moe_hal", block, re.MULTILINE)
         setup = block if starts else setup
-        yield param(f"README-{number + 1}", block if starts else setup + block)
+        yield param(f"{page.stem}-{number + 1}", block if starts else setup + block)
 
 
 EXAMPLES = [param(path.stem, path.read_text()) for path in sorted((ROOT / "examples").glob("*.py"))]
+BLOCKS = [program for page in PAGES for program in programs_in(ROOT / page)]
 
 
-@pytest.mark.parametrize("source", [*EXAMPLES, *readme_programs()])
+@pytest.mark.parametrize("source", [*EXAMPLES, *BLOCKS])
 def test_runs(source, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(source)

@@ -36,7 +36,7 @@ def _has_views() -> bool:
     return bool(paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG])
 
 
-def _reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
+def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     """The same memory as another dtype of its width, for kernels that move values but lack their dtype."""
     if _has_views():
         return tensor.view(dtype)
@@ -51,16 +51,16 @@ def _reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
 def _assignable(tensor: Tensor) -> Tensor:
     """A separate tensor on the same memory, outside autograd and in a dtype that item assignment takes."""
     if _is_fp8(tensor):
-        return _reinterpret(tensor.detach(), paddle.int8)
+        return reinterpret(tensor.detach(), paddle.int8)
     # detach() shares the very object that holds the address, so moving one would move both.
-    return _reinterpret(tensor.detach(), tensor.dtype) if tensor.place.is_custom_place() else tensor.detach()
+    return reinterpret(tensor.detach(), tensor.dtype) if tensor.place.is_custom_place() else tensor.detach()
 
 
 def _take_reinterpreted(tensor: Tensor, index: Tensor) -> Tensor:
     packed = tensor if tensor.is_contiguous() else paddle.assign(tensor)
     if ITEM_SIZE[_NAMES[tensor.dtype]] == 2:
-        return _reinterpret(paddle.index_select(_reinterpret(packed, paddle.bfloat16), index), tensor.dtype)
-    return _reinterpret(paddle.gather(_reinterpret(packed, paddle.uint8), index), tensor.dtype)
+        return reinterpret(paddle.index_select(reinterpret(packed, paddle.bfloat16), index), tensor.dtype)
+    return reinterpret(paddle.gather(reinterpret(packed, paddle.uint8), index), tensor.dtype)
 
 
 def _working_take(tensor: Tensor, index: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -166,11 +166,11 @@ class PaddleFramework(Framework):
             # A device that lacks the kernel leaves the result in new memory.
             if not target.is_contiguous():
                 raise UnsupportedError(f"Paddle cannot write into a strided view on {self.device(target)}")
-            target.detach().copy_(_reinterpret(alias, target.dtype), False)
+            target.detach().copy_(reinterpret(alias, target.dtype), False)
 
     def get_rows(self, tensor: Tensor, part: slice) -> Tensor:
         if _is_fp8(tensor) and not _has_views():
-            return _reinterpret(_assignable(tensor)[part], _FP8)
+            return reinterpret(_assignable(tensor)[part], _FP8)
         return tensor[part]
 
     def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
@@ -183,7 +183,7 @@ class PaddleFramework(Framework):
         name, place = array.dtype.name, paddle_devices.place_of(device)
         array = np.require(array, requirements=["C"])
         if name == "float8_e4m3fn":
-            return _reinterpret(paddle.to_tensor(array.view("uint8"), place=place), _DTYPES[name])
+            return reinterpret(paddle.to_tensor(array.view("uint8"), place=place), _DTYPES[name])
         return paddle.to_tensor(array.view("uint16") if name == "bfloat16" else array, place=place)
 
     def to_numpy(self, tensor: Tensor) -> Any:

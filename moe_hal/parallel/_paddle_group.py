@@ -12,7 +12,7 @@ import paddle.distributed as dist
 from paddle.distributed.communication.group import Group as ProcessGroup
 
 from moe_hal._frameworks import Tensor, framework_named
-from moe_hal._frameworks.paddle_adapter import _reinterpret
+from moe_hal._frameworks.paddle_adapter import reinterpret
 from moe_hal.parallel._group import Group
 
 _FW = framework_named("paddle")
@@ -30,7 +30,7 @@ class PaddleGroup(Group):
         rows = _FW.contiguous(rows.detach())
         # Not every transport knows FP8, and all of them can move bytes.
         if _FW.dtype(rows) == "float8_e4m3fn":
-            rows = _reinterpret(rows, paddle.uint8) if rows.shape[0] else _FW.empty(rows.shape, "uint8", rows)
+            rows = reinterpret(rows, paddle.uint8) if rows.shape[0] else _FW.empty(rows.shape, "uint8", rows)
         return rows.cpu() if self._host_only else rows
 
     def _incoming(self, received: Tensor, like: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class PaddleGroup(Group):
             return _FW.empty(received.shape, _FW.dtype(like), like)
         if _FW.device(received) != _FW.device(like):
             received = received._copy_to(like.place, True)
-        return received if received.dtype == like.dtype else _reinterpret(received, like.dtype)
+        return received if received.dtype == like.dtype else reinterpret(received, like.dtype)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = []

@@ -19,13 +19,6 @@ def framework(target):
     return sys.modules[target.framework]
 
 
-@pytest.fixture(params=[None, "int8", "fp8_block"])
-def quantization(request, target):
-    if request.param == "fp8_block" and not target.fw.has_dtype("float8_e4m3fn"):
-        pytest.skip(f"{target.framework} {target.fw.version} has no FP8 tensors")
-    return request.param
-
-
 def parent_of(framework, module):
     return framework.nn.Sequential(module)
 

@@ -33,13 +33,6 @@ def assign(target):
     return lambda tensor, values: target.fw.copy_into(tensor, target.tensor(values, target.fw.dtype(tensor)))
 
 
-@pytest.fixture(params=[None, "fp8_block", "int8"])
-def quantization(request, target):
-    if request.param == "fp8_block" and not target.fw.has_dtype("float8_e4m3fn"):
-        pytest.skip("needs FP8 tensors")
-    return request.param
-
-
 @pytest.fixture
 def track_gradients(target):
     """Has autograd track the tensors given."""
