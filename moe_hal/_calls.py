@@ -6,8 +6,8 @@ are unchecked, so a kernel must stay in bounds whatever they are.
 
 from __future__ import annotations
 
-import functools
 import dataclasses
+import functools
 import operator
 from typing import NamedTuple, TypeAlias
 

@@ -7,7 +7,7 @@ import functools
 from moe_hal.backends.cuda import _row_launches
 from moe_hal.backends.cuda._driver import Gpu
 from moe_hal.backends.cuda._gemm import ENGINES, Gemm, engine_objection
-from moe_hal.backends.cuda._operands import Packed, Rows, Runner, Scratch, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._operands import MAX_SPAN_BYTES, Packed, Rows, Runner, Scratch, cuda_kernel, gpu_of
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._projection import projection_of
 from moe_hal.backends.cuda._sort import ScheduleOffsets, schedule_bytes
@@ -15,6 +15,8 @@ from moe_hal.plugin import GroupedGemmCall, Tensor
 
 
 def _objection(engine: str, call: GroupedGemmCall, gpu: Gpu) -> str | None:
+    if engine != "simt" and 2 * call.rows.shape[0] * call.rows.shape[1] > MAX_SPAN_BYTES:
+        return f"the rows take more than {MAX_SPAN_BYTES >> 30} GiB"
     return engine_objection(engine, gpu, projection_of(call))
 
 

@@ -13,6 +13,7 @@ from moe_hal.plugin import Framework, Kernel, KernelUnavailable, Tensor
 
 Runner = Callable[[Any], Any]
 
+MAX_SPAN_BYTES = 1 << 36  # a gather counts 16-byte vectors in 32 bits
 FLOAT_KINDS = {"float32": 0, "bfloat16": 1, "float16": 2, "float64": 3}  # Floats::Kind
 
 
@@ -57,11 +58,8 @@ class Rows:
         self.width, self.stride = int(width), int(stride if count > 1 else width)
         self.aligned = (fw.pointer(tensor) | self.stride_bytes) % 16 == 0
         self.of: Callable[[Tensor], Tensor] = _unchanged
-        if (
-            step != 1
-            or not self.width <= self.stride < (1 << 32) // self.item_size
-            or (must_align and not self.aligned)
-        ):
+        too_sparse = self.stride > width and (self.stride_bytes >> 32 or count * self.stride_bytes > MAX_SPAN_BYTES)
+        if step != 1 or self.stride < width or too_sparse or (must_align and not self.aligned):
             self.of, self.stride = fw.clone, self.width
             self.aligned = self.stride_bytes % 16 == 0
 

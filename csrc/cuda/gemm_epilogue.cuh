@@ -38,26 +38,34 @@ class Epilogue {
     }
   }
 
-  INLINE void store_piece(const Job& job, int first_token, int first_channel, const float (&values)[8]) {
+  // Eight channels of one token.
+  struct Share { uint4 vector; int token, column; };
+
+  INLINE Share transpose_piece(int first_token, int first_channel, const float (&values)[8]) {
     stage_piece(values);
     sync_threads_at(1 + seat.warpgroup / TEAM, TEAM * 128);
     const u32 thread = seat.warpgroup % TEAM * 128 + seat.warp * 32 + seat.lane;
-    const int token = thread / (TEAM * 8), offset = thread % (TEAM * 8) * 8, column = first_channel + offset;
+    const int token = thread / (TEAM * 8), offset = thread % (TEAM * 8) * 8;
     const uint4 vector = load_shared_vector(buffers + current + token * PIECE_PITCH + 2 * offset);
     current ^= PIECE_BYTES;
+    return {vector, first_token + token, first_channel + offset};
+  }
 
-    const i64 row = job.first_row + first_token + token;
+  INLINE void store_share(const Job& job, const Share& share) const {
+    const auto [vector, token, column] = share;
+    const i64 row = job.first_row + token;
     const bool in_row = OUTPUTS % (128 * WARPGROUPS) == 0 || column < CHANNELS;
-    const bool wanted = in_row && first_token + token < job.rows;
+    const bool wanted = in_row && token < job.rows;
     if constexpr (REQUANTIZE) {
       float rounded[8];
       u32 packed[2];
       unpack_vector<T>(in_row ? vector : uint4{}, rounded);
       const float scale = quantize_block(rounded, packed);
-      if (wanted) *(uint2*)(p.output + row * CHANNELS + column) = {packed[0], packed[1]};
-      if (wanted && offset == 0) p.output_scales[row * ceil_div(CHANNELS, FP8_BLOCK) + column / FP8_BLOCK] = scale;
-    } else if (wanted) {
-      *(uint4*)((T*)p.output + row * CHANNELS + column) = vector;
+      store_if(p.output + row * CHANNELS + column, wanted, uint2{packed[0], packed[1]});
+      float* scales = p.output_scales + row * ceil_div(CHANNELS, FP8_BLOCK);
+      store_if(scales + u32(column) / FP8_BLOCK, wanted && column % FP8_BLOCK == 0, scale);
+    } else {
+      store_if((T*)p.output + row * CHANNELS + column, wanted, vector);
     }
   }
 
@@ -87,8 +95,10 @@ class Epilogue {
     }
     const int first_channel = (job.weight_tile * WARPGROUPS + seat.warpgroup / TEAM * TEAM) * (GATED ? 64 : 128);
 
+    // A piece is stored during the next one's arithmetic, which hides the wait for shared memory and shuffles.
+    Share pending;
     UNROLL for (int first = 0; first < TILE_ROWS; first += 16) {
-      if (first >= job.rows) break;
+      if (first > 0 && first >= job.rows) break;
       float product[2][8], weight[8];
       UNROLL for (int i = 0; i < 8; ++i) {
         const int token = min(first + i / 4 * 8 + seat.column() + i % 2, job.rows - 1), h = i / 2 % 2;
@@ -102,8 +112,11 @@ class Epilogue {
         if constexpr (INTERLEAVED) pair_interleaved(product);
         UNROLL for (int i = 0; i < 8; ++i) product[0][i] = finish_gated(product[0][i], product[1][i], weight[i]);
       }
-      store_piece(job, first, first_channel, product[0]);
-      if constexpr (!GATED) store_piece(job, first, first_channel + 64, product[1]);
+      UNROLL for (int block = 0; block < (GATED ? 1 : 2); ++block) {
+        if (first + block > 0) store_share(job, pending);
+        pending = transpose_piece(first, first_channel + 64 * block, product[block]);
+      }
     }
+    store_share(job, pending);
   }
 };

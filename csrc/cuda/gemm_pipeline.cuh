@@ -67,7 +67,9 @@ struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
   INLINE Job take() {
     wait_until_full();
     Job job = entry();
-    job.rows = __shfl_sync(ALL_LANES, job.rows, 0);  // shows the compiler that branches on it are uniform
+    // Shows the compiler that branches on these are uniform, so it keeps descriptors in uniform registers.
+    job.rows = __shfl_sync(ALL_LANES, job.rows, 0);
+    job.late = __any_sync(ALL_LANES, job.late);
     release();
     advance();
     return job;

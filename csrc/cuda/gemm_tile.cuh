@@ -63,13 +63,13 @@ template <int THREADS> struct TokenGather {
   static_assert(2 * ROWS_PER_PASS % 8 == 0, "the swizzle repeats every other pass");
   static constexpr int ROW_BYTES = INPUTS * sizeof(Input);
   u32 thread;
-  u32 stride, source_row[PASSES];
+  u32 row_start[PASSES];  // in 16-byte vectors, which reach 64 GiB
 
   INLINE int row(int pass) const { return pass * ROWS_PER_PASS + thread / 8; }
 
   INLINE void start(const Params& p, const Job& job) {
-    stride = __shfl_sync(ALL_LANES, p.input_stride, 0);  // stays in a register, instead of a constant load per copy
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) source_row[pass] = p.input_row(job.first_row + min(row(pass), job.rows - 1));
+    UNROLL for (int pass = 0; pass < PASSES; ++pass)
+      row_start[pass] = p.input_row(job.first_row + min(row(pass), job.rows - 1)) * (p.input_stride / 16);
   }
 
   INLINE void copy(const Params& p, const Job& job, int step, u32 stage) const {
@@ -77,10 +77,11 @@ template <int THREADS> struct TokenGather {
       const int offset = (step * PANELS + panel) * 128 + thread % 8 * 16;
       const bool inside = INPUTS % STAGE_INPUTS == 0 || offset < ROW_BYTES;
       const char* column = p.input + (inside ? offset : 0);
+      const u32 targets[] = {panel_address(stage, panel) + swizzle_128(row(0), thread % 8),
+                             panel_address(stage, panel) + swizzle_128(row(1), thread % 8)};
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * ROWS_PER_PASS < job.rows - row(0))
-          copy_16_async(panel_address(stage, panel) + swizzle_128(row(pass % 2), thread % 8) + pass / 2 * 2 * ROWS_PER_PASS * 128,
-                        row_address(column, source_row[pass], stride), inside);
+          copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128, vector_address(column, row_start[pass]), inside);
       }
     }
   }

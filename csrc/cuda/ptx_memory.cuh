@@ -37,10 +37,20 @@ INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
 INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
 #undef LOAD_IF
 
+// Stores with no branch, so that the compiler can interleave them with other work.
+#define STORE_IF(OPERATION, ...) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global" OPERATION ";}" ::"l"(target), "r"(int(wanted)), __VA_ARGS__)
+INLINE void store_if(void* target, bool wanted, float v) { STORE_IF(".f32 [%0], %2", "f"(v)); }
+INLINE void store_if(void* target, bool wanted, uint2 v) { STORE_IF(".v2.b32 [%0], {%2, %3}", "r"(v.x), "r"(v.y)); }
+INLINE void store_if(void* target, bool wanted, uint4 v) {
+  STORE_IF(".v4.b32 [%0], {%2, %3, %4, %5}", "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+#undef STORE_IF
+
 // Computed where it is used: the compiler would rather keep every such address in registers, and spill.
-INLINE const char* row_address(const char* base, u32 row, u32 stride) {
+INLINE const char* vector_address(const char* base, u32 vectors) {
   const char* address;
-  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(stride), "l"(base));
+  asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(address) : "r"(vectors), "l"(base));
   return address;
 }
 

@@ -73,7 +73,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void count_slots(const Params p
   for (int e = threadIdx.x; e < EXPERTS; e += THREADS) p.block_counts[blockIdx.x * EXPERTS + e] = counts[e];
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void place_slots(const Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Params p) {
   __shared__ int cursor[WARPS][EXPERTS];  // first a warp's count for an expert, then its next row
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   for (int e = lane; e < EXPERTS; e += 32) cursor[warp][e] = 0;

@@ -81,7 +81,7 @@ class TorchFramework(Framework):
 
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         # PyTorch parses separate sizes faster than a sequence of them.
-        return like.new_empty(*shape or [()], dtype=_DTYPES[dtype])
+        return like.new_empty(*shape, dtype=_DTYPES[dtype]) if shape else like.new_empty((), dtype=_DTYPES[dtype])
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=_DTYPES[dtype])

@@ -78,10 +78,13 @@ def test_a_token_has_the_same_bits_at_every_batch_size(gpu, quantization):
     weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization))
     x, routing = batch(gpu, 8192, weights, 4)
     whole = mh.experts(x, routing, weights, batch_invariant=True)
-    for tokens in range(1, 8192, 7 if quantization else 1):
+    sizes, same = range(1, 8192, 7 if quantization else 1), []
+    for tokens in sizes:
         # The last tokens, so that each one's place in its tile changes too.
         part = mh.experts(x[-tokens:], [t[-tokens:] for t in routing], weights, batch_invariant=True)
-        assert (part == whole[-tokens:]).all(), tokens
+        same.append((part == whole[-tokens:]).all().reshape([1]))
+    # Read back once, since a wait per size would be most of the test's time.
+    assert [size for size, ok in zip(sizes, to_numpy(gpu.fw.concat(same)), strict=True) if not ok] == []
 
 
 def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
