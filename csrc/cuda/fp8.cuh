@@ -31,13 +31,15 @@ INLINE float divide(float x, float divisor, float reciprocal) {
 template <int N> INLINE float quantize_block(const float (&values)[N], u32 (&packed)[N / 4]) {
   float largest = 1e-10f;  // keeps the scale of a dormant row, and its reciprocal, finite
   UNROLL for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(values[i]));
-  UNROLL for (int bit = 1; bit < FP8_BLOCK / N; bit *= 2) largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
+  UNROLL for (int bit = 1; bit < FP8_BLOCK / N; bit *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
 
   float scale = divide(largest, 448.0f, 1.0f / 448.0f), reciprocal;
   // An infinite value makes the scale NaN, which must stay NaN.
   if (POWER_OF_TWO_SCALES && scale == scale) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale));
   const auto scaled = [&](int i) { return divide(values[i], scale, reciprocal); };
-  UNROLL for (int i = 0; i < N; i += 4) packed[i / 4] = pack_e4m3(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
+  UNROLL for (int i = 0; i < N; i += 4)
+    packed[i / 4] = pack_e4m3(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
   return scale;
 }

@@ -7,15 +7,18 @@
 // is subtracted. bf16 has room for only seven, so there the sign bit chooses between 128 and 256.
 INLINE u32 widen_int8_pair(u32 bytes) {
   if constexpr (same<T, bf16>)
-    return subtract_pairs<T>(mask_and_flip(bytes, 0x007f007f, 0x43004300), mask_and_flip(bytes, 0x00800080, 0x43004300));
+    return subtract_pairs<T>(mask_and_flip(bytes, 0x007f007f, 0x43004300),
+                             mask_and_flip(bytes, 0x00800080, 0x43004300));
   else
     return subtract_pairs<T>(mask_and_flip(bytes, 0x00ff00ff, 0x64806480), 0x64806480);
 }
 
 INLINE void load_16_bit_fragment(u32 block, const Seat& seat, int k, u32 (&a)[4]) {
   const int row = seat.lane % 8, far_rows = seat.lane / 8 % 2, far_inputs = seat.lane / 16;
-  if constexpr (TRANSPOSED) load_matrices<true>(block + swizzle_128(16 * k + 8 * far_inputs + row, 2 * seat.warp + far_rows), a);
-  else load_matrices<false>(block + swizzle_128(16 * seat.warp + 8 * far_rows + row, 2 * k + far_inputs), a);
+  if constexpr (TRANSPOSED)
+    load_matrices<true>(block + swizzle_128(16 * k + 8 * far_inputs + row, 2 * seat.warp + far_rows), a);
+  else
+    load_matrices<false>(block + swizzle_128(16 * seat.warp + 8 * far_rows + row, 2 * k + far_inputs), a);
 }
 
 // Fragments k and k + 1, for an even k.
@@ -41,8 +44,9 @@ INLINE void load_int8_fragments(u32 block, const Seat& seat, int k, u32 (*a)[4])
 // alternate pairs of rows.
 INLINE void load_transposed_fp8_fragment(u32 block, const Seat& seat, int k, u32 (&a)[4]) {
   const int matrix = seat.lane / 8, row = seat.lane % 8;
+  const int input = 32 * k + matrix / 2 * 16 + row / 2 * 4 + matrix % 2 * 2 + row % 2;
   u32 m[4];
-  load_matrices<true>(block + swizzle_64(32 * k + matrix / 2 * 16 + row / 2 * 4 + matrix % 2 * 2 + row % 2, seat.warp), m);
+  load_matrices<true>(block + swizzle_64(input, seat.warp), m);
   UNROLL for (int i = 0; i < 4; i += 2) {
     a[i] = __byte_perm(m[i], m[i + 1], 0x6420);
     a[i + 1] = __byte_perm(m[i], m[i + 1], 0x7531);

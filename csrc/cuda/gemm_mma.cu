@@ -15,7 +15,8 @@ INLINE void copy_weights(const Params& p, const Job& job, int warpgroup, int ste
     const int output = first_output(job, warpgroup, block) + (TRANSPOSED ? chunk * PER_CHUNK : row);
     const int input = step * SLAB_INPUTS + (TRANSPOSED ? row : chunk * PER_CHUNK);
     const bool inside = output < OUTPUTS && input < INPUTS;
-    copy_16_async(block_address(stage, 0, warpgroup, block) + (Seat::PAIRED ? swizzle_64(row, chunk) : swizzle_128(row, chunk)),
+    const u32 place = Seat::PAIRED ? swizzle_64(row, chunk) : swizzle_128(row, chunk);
+    copy_16_async(block_address(stage, 0, warpgroup, block) + place,
                   inside ? p.projection.at(job.expert, output, input) : p.projection.weights, inside);
   }
 }
@@ -31,8 +32,10 @@ INLINE void multiply_stage(const Job& job, const Seat& seat, u32 stage, Accumula
     UNROLL for (int first = 0; first < TILE_ROWS; first += 32) {
       if (first >= job.rows) break;
       u32 b[4][4];  // eight tokens each, for both values of k
-      UNROLL for (int j = 0; j < 4; ++j)
-        load_matrices<false>(panel_address(stage, k / 4) + swizzle_128(first + 8 * j + seat.lane % 8, k % 4 * 2 + seat.lane / 8), b[j]);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const u32 place = swizzle_128(first + 8 * j + seat.lane % 8, k % 4 * 2 + seat.lane / 8);
+        load_matrices<false>(panel_address(stage, k / 4) + place, b[j]);
+      }
       UNROLL for (int i = 0; i < 16; ++i) {
         const int half = i / 8, j = i / 2 % 4, block = i % 2;
         mma_16x8x16<T>(acc[block] + first / 2 + 4 * j, a[block][half], b[j][2 * half], b[j][2 * half + 1]);

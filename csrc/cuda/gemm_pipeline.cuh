@@ -159,15 +159,18 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
       ring.wait_until_empty();
       gather.copy(p, job, step, ring.stage());
       UNROLL for (int i = 0; FP8 && i < SCALE_PASSES * SLABS; ++i) {
-        const int row = i / SLABS * THREADS + thread, slab = i % SLABS, block = min(step * SLABS + slab, SCALES_PER_ROW - 1);
+        const int row = i / SLABS * THREADS + thread, slab = i % SLABS;
+        const int block = min(step * SLABS + slab, SCALES_PER_ROW - 1);
         if (row < job.rows)
-          copy_4_async(ring.token_scales(slab) + 4 * row, p.input_scales + u64(scale_row[i / SLABS]) * SCALES_PER_ROW + block);
+          copy_4_async(ring.token_scales(slab) + 4 * row,
+                       p.input_scales + u64(scale_row[i / SLABS]) * SCALES_PER_ROW + block);
       }
       if (FP8 && thread < 8 * WARPGROUPS * SLABS) {
         const int slab = thread / (8 * WARPGROUPS), block = thread / 4 % 2;
         const Seat seat = {int(thread / 8 % WARPGROUPS), int(thread % 4), 0};
         const int input = min((step * SLABS + slab) * SLAB_INPUTS, INPUTS - 1);
-        copy_4_async(ring.weight_scale(slab, seat, block), p.projection.block_scale(job.expert, seat.output(job, block, 0), input));
+        copy_4_async(ring.weight_scale(slab, seat, block),
+                     p.projection.block_scale(job.expert, seat.output(job, block, 0), input));
       }
       barrier_arrive_after_copies(ring.full());
     }

@@ -22,7 +22,8 @@ struct Fetched {
     UNROLL for (int i = 0; i < 8; ++i) {
       const int channel = channel_of(job, weight_row(i)), input = first + weight_input(i);
       const bool inside = channel < CHANNELS && input < INPUTS;
-      weights[i] = inside ? to_float(*p.projection.at(job.expert, output_of(channel, weight_row(i) / 64), input)) : 0.0f;
+      weights[i] =
+          inside ? to_float(*p.projection.at(job.expert, output_of(channel, weight_row(i) / 64), input)) : 0.0f;
     }
     const int input = first + threadIdx.x % DEPTH;
     UNROLL for (int i = 0; i < TOKENS; ++i) tokens[i] = input < INPUTS ? to_float(rows[i][input]) : 0.0f;
@@ -39,7 +40,8 @@ INLINE void store_results(const Params& p, const Job& job, const float (&acc)[TO
       const int channel = channel_of(job, i / 4 * 64 + threadIdx.x % 16 * 4 + i % 4);
       if (channel >= CHANNELS) continue;
       const auto finish = [&](float sum, int output) {
-        return finish_product(sum * p.projection.scale(job.expert, output, 0), p.projection.bias(job.expert, output), weight);
+        const float product = sum * p.projection.scale(job.expert, output, 0);
+        return finish_product(product, p.projection.bias(job.expert, output), weight);
       };
       float result = finish(acc[t][i], output_of(channel, 0));
       if constexpr (GATED) result = finish_gated(result, finish(acc[t][i + 4], output_of(channel, 1)), weight);
@@ -55,8 +57,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
   if (job.rows == 0) return;
 
   const T* rows[TOKENS];
-  UNROLL for (int i = 0; i < TOKENS; ++i)
-    rows[i] = (const T*)(p.input + u64(p.input_row(job.first_row + min(Fetched::token_row(i), job.rows - 1))) * p.input_stride);
+  UNROLL for (int i = 0; i < TOKENS; ++i) {
+    const u64 row = p.input_row(job.first_row + min(Fetched::token_row(i), job.rows - 1));
+    rows[i] = (const T*)(p.input + row * p.input_stride);
+  }
 
   float acc[TOKENS][8] = {};
   Fetched next;
@@ -73,7 +77,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
       float w[2][4], x[TOKENS];
       UNROLL for (int half = 0; half < 2; ++half) load_floats(&weights[k][half * 64 + threadIdx.x % 16 * 4], w[half]);
       load_floats(&tokens[k][threadIdx.x / 16 * TOKENS], x);
-      UNROLL for (int i = 0; i < TOKENS * 8; ++i) partial[i / 8][i % 8] = fmaf(x[i / 8], w[i / 4 % 2][i % 4], partial[i / 8][i % 8]);
+      UNROLL for (int i = 0; i < TOKENS * 8; ++i)
+        partial[i / 8][i % 8] = fmaf(x[i / 8], w[i / 4 % 2][i % 4], partial[i / 8][i % 8]);
     }
     UNROLL for (int i = 0; i < TOKENS * 8; ++i) acc[i / 8][i % 8] += partial[i / 8][i % 8];
   }

@@ -81,7 +81,8 @@ template <int THREADS> struct TokenGather {
                              panel_address(stage, panel) + swizzle_128(row(1), thread % 8)};
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * ROWS_PER_PASS < job.rows - row(0))
-          copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128, vector_address(column, row_start[pass]), inside);
+          copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128,
+                        vector_address(column, row_start[pass]), inside);
       }
     }
   }

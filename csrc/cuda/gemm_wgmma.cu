@@ -5,7 +5,8 @@
 #include "wgmma.cuh"
 
 // Distances between consecutive instructions' operands, in a descriptor's units of 16 bytes.
-constexpr int TOKEN_ADVANCE = 2, WEIGHT_ADVANCE = TRANSPOSED ? 16 * 128 / 16 : 2;
+constexpr int TOKEN_ADVANCE = 2;
+[[maybe_unused]] constexpr int WEIGHT_ADVANCE = TRANSPOSED ? 16 * 128 / 16 : 2;
 
 // 16-bit weights go from shared memory straight to the tensor cores.
 template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, Accumulators& acc) {
@@ -48,7 +49,8 @@ template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Ac
         const u32 weights = block_address(ring.stage(), panel / 2, seat.warpgroup, block);
         UNROLL for (int k = 0; k < 4; k += 2) load_int8_fragments(weights, seat, panel % 2 * 4 + k, a[block] + k);
         wgmma_begin();
-        UNROLL for (int k = 0; k < 4; ++k) wgmma<N>(acc[block], a[block][k], tokens + k * TOKEN_ADVANCE, k + panel + step > 0);
+        UNROLL for (int k = 0; k < 4; ++k)
+          wgmma<N>(acc[block], a[block][k], tokens + k * TOKEN_ADVANCE, k + panel + step > 0);
         wgmma_commit();
       }
       wgmma_wait<0>();
@@ -91,7 +93,8 @@ template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Acc
         wgmma_wait<0>();
         pin_registers<N / 2>(partial);
         UNROLL for (int j = 0; j < N / 8; ++j) {
-          UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i) acc[block][i] = fmaf(partial[i], i % 2 ? scales[j].y : scales[j].x, acc[block][i]);
+          UNROLL for (int i = 4 * j; i < 4 * j + 4; ++i)
+            acc[block][i] = fmaf(partial[i], i % 2 ? scales[j].y : scales[j].x, acc[block][i]);
           if (j + EARLY < N / 8) load_scales(j + EARLY);
         }
       }
@@ -130,7 +133,8 @@ INLINE void consume(const Params& p, const Seat& seat) {
 // Wide tiles need more registers than an even share, and the producers need few.
 constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 
-extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, BLOCKS_PER_SM) void gemm(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, BLOCKS_PER_SM)
+void gemm(const __grid_constant__ Params p) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) init_rings();
   __syncthreads();

@@ -16,7 +16,8 @@ INLINE Share share_of(const Slot (&slots)[SLOTS], int pass) {
   return {k, pass < PASSES && index < LENGTH ? slots[k].expert : -1, int(index % INPUTS)};
 }
 
-extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const Params p) {
+extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, BLOCKS_PER_SM)
+void gemv(const Params p) {
   __shared__ Slot slots[SLOTS];
   __shared__ float warp_sums[WARPS][STRIP], block_sums[SPLIT][STRIP];
   read_slots(p, slots);
@@ -24,8 +25,8 @@ extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, B
   cluster_arrive_relaxed();  // a block's shared memory may be written only once it is running
 
   const int column = threadIdx.x % LANES * VECTOR;
-  const int wanted = IN_HALVES ? output_of(blockIdx.x * BLOCK_CHANNELS + column % BLOCK_CHANNELS, column / BLOCK_CHANNELS)
-                               : blockIdx.x * STRIP + column;
+  const int channel = blockIdx.x * BLOCK_CHANNELS + column % BLOCK_CHANNELS;
+  const int wanted = IN_HALVES ? output_of(channel, column / BLOCK_CHANNELS) : blockIdx.x * STRIP + column;
   const int output = min(wanted, OUTPUTS - VECTOR);
   float sums[VECTOR] = {};
   NO_UNROLL for (int first = 0; first < PASSES; first += BATCH) {

@@ -66,7 +66,8 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
     uint4 inputs[BATCH][X_VECTORS];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = share_of(slots, first + pass);
-      UNROLL for (int i = 0; i < X_VECTORS; ++i) inputs[pass][i] = load_if((const uint4*)(input_of(p, k) + input) + i, expert >= 0);
+      UNROLL for (int i = 0; i < X_VECTORS; ++i)
+        inputs[pass][i] = load_if((const uint4*)(input_of(p, k) + input) + i, expert >= 0);
     }
     issue_loads_now();
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {

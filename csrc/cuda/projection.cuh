@@ -26,7 +26,8 @@ struct Projection {
     return weights + i64(expert) * EXPERT_STRIDE + i64(output) * OUTPUT_STRIDE + i64(input) * INPUT_STRIDE;
   }
   INLINE const float* block_scale(int expert, u32 output, u32 input) const {
-    return scales + i64(expert) * SCALE_EXPERT_STRIDE + (output / FP8_BLOCK * SCALE_OUTPUT_STRIDE + input / FP8_BLOCK * SCALE_INPUT_STRIDE);
+    const u32 block = output / FP8_BLOCK * SCALE_OUTPUT_STRIDE + input / FP8_BLOCK * SCALE_INPUT_STRIDE;
+    return scales + i64(expert) * SCALE_EXPERT_STRIDE + block;
   }
   INLINE float scale(int expert, int output, int input) const {
     if constexpr (FP8) return *block_scale(expert, output, input);

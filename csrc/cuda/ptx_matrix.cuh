@@ -59,5 +59,7 @@ INLINE u64 matrix_descriptor(u32 address) {
   return (address & 0x3ffff) >> 4 | LEADING | GROUP_STRIDE | SWIZZLE_128;
 }
 
-template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

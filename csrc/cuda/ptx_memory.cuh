@@ -38,8 +38,9 @@ INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_alloc
 #undef LOAD_IF
 
 // Stores with no branch, so that the compiler can interleave them with other work.
-#define STORE_IF(OPERATION, ...) \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global" OPERATION ";}" ::"l"(target), "r"(int(wanted)), __VA_ARGS__)
+#define STORE_IF(OPERATION, ...)                                                  \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global" OPERATION ";}" \
+               ::"l"(target), "r"(int(wanted)), __VA_ARGS__)
 INLINE void store_if(void* target, bool wanted, float v) { STORE_IF(".f32 [%0], %2", "f"(v)); }
 INLINE void store_if(void* target, bool wanted, uint2 v) { STORE_IF(".v2.b32 [%0], {%2, %3}", "r"(v.x), "r"(v.y)); }
 INLINE void store_if(void* target, bool wanted, uint4 v) {
@@ -64,7 +65,8 @@ INLINE void arrive_at(int barrier, int threads) {
 
 // Writes zeros, and reads nothing, unless `wanted`.
 INLINE void copy_16_async(u32 target, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(wanted ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(target), "l"(source), "r"(wanted ? 16 : 0) : "memory");
 }
 
 INLINE void copy_4_async(u32 target, const void* source) {

@@ -54,7 +54,8 @@ struct Run {
 };
 
 INLINE Run run_of(int lane) {
-  const int group = lane / LANES_PER_GROUP * GROUPS_PER_LANE, first = group * GROUP_SIZE + lane % LANES_PER_GROUP * SPAN;
+  const int group = lane / LANES_PER_GROUP * GROUPS_PER_LANE;
+  const int first = group * GROUP_SIZE + lane % LANES_PER_GROUP * SPAN;
   return {group, first, min(RUN, min((group + GROUPS_PER_LANE) * GROUP_SIZE, EXPERTS) - first)};
 }
 
@@ -92,7 +93,8 @@ INLINE Scorer make_scorer(const Run& run, const float (&logits)[RUN]) {
 }
 
 // Sets `kept` for each of the lane's groups.
-INLINE void choose_groups(WarpMemory& memory, const Run& run, const float (&choice)[RUN], bool (&kept)[GROUPS_PER_LANE]) {
+INLINE void choose_groups(WarpMemory& memory, const Run& run, const float (&choice)[RUN],
+                          bool (&kept)[GROUPS_PER_LANE]) {
   u32 keys[GROUPS_PER_LANE];
   UNROLL for (int g = 0; g < GROUPS_PER_LANE; ++g) {
     float best = -LARGEST, second = -LARGEST;
@@ -107,7 +109,8 @@ INLINE void choose_groups(WarpMemory& memory, const Run& run, const float (&choi
       best = fmaxf(best, other);
     }
     keys[g] = key_of(TOP2 && GROUP_SIZE > 1 ? best + second : best);
-    if (threadIdx.x % LANES_PER_GROUP == 0 && run.first_group + g < GROUPS) memory.group_keys[run.first_group + g] = keys[g];
+    if (threadIdx.x % LANES_PER_GROUP == 0 && run.first_group + g < GROUPS)
+      memory.group_keys[run.first_group + g] = keys[g];
   }
   __syncwarp();
   int better[GROUPS_PER_LANE] = {};
@@ -169,7 +172,8 @@ INLINE int choose_experts(WarpMemory& memory, const Run& run, const float (&choi
 
 INLINE float normalize(const Params& p, float weight) {
   if (p.divisor == Divisor::none) return weight;
-  const float sum = warp_sum<1, TOP_K>(weight), divisor = p.divisor == Divisor::add_eps ? sum + p.eps : fmaxf(sum, p.eps);
+  const float sum = warp_sum<1, TOP_K>(weight);
+  const float divisor = p.divisor == Divisor::add_eps ? sum + p.eps : fmaxf(sum, p.eps);
   return divisor == 0.0f ? 0.0f : weight / divisor;
 }
 

@@ -30,7 +30,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) 
     }
     UNROLL for (int k = 0; k < BATCH; ++k) row[k] = first + k < TOP_K ? p.row_of.below(p.row_count, slot(k)) : -1;
     // A skipped slot reads row 0 and ignores it, again to spare a branch.
-    UNROLL for (int k = 0; k < BATCH; ++k) load_floats(p.rows + max(row[k], 0) * p.row_stride + place.column, values[k]);
+    UNROLL for (int k = 0; k < BATCH; ++k)
+      load_floats(p.rows + max(row[k], 0) * p.row_stride + place.column, values[k]);
     UNROLL for (int k = 0; k < BATCH; ++k) {
       UNROLL for (int i = 0; i < VECTOR; ++i) sum[i] = row[k] >= 0 ? fmaf(weight[k], values[k][i], sum[i]) : sum[i];
     }
