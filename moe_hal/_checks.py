@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
-from moe_hal._config import RouterConfig, check_choice, check_count
+from moe_hal._config import LAYOUTS, WEIGHT_AT, RouterConfig, check_choice, check_count
+from moe_hal._errors import gradient_error
 from moe_hal._frameworks import FLOATS, INDICES, Tensor
 from moe_hal._limits import MAX_ALIGNMENT, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, MAX_WIDTH
 from moe_hal._storage_checks import address_range, check_storage, repeats_elements, share_elements
@@ -71,7 +72,7 @@ def _check_operand(name: str, tensor: Tensor, weights_name: str, weights: Tensor
 
 def _check_grouped_gemm(call: GroupedGemmCall) -> None:
     _check_rows("rows", call.rows, ("R", "in"))
-    check_choice("layout", call.layout, ("out_in", "in_out"))
+    check_choice("layout", call.layout, LAYOUTS)
     check_choice("power_of_two_scales", call.power_of_two_scales, (True, False))
     experts, _, inputs = check_projection(
         ("weights", "bias", "scale"), call.weights, call.bias, call.scale, call.layout
@@ -109,7 +110,7 @@ def _check_experts(call: ExpertsCall) -> None:
     shape = check_tensor("x", call.x, ("T", call.weights.hidden_size), FLOATS, None)
     slots = _check_slots("routing ids", call.ids, shape[0], ("x", call.x))
     check_tensor("routing weights", call.routing_weights, slots, ANY_FLOAT, ("x", call.x))
-    check_choice("weight_at", call.weight_at, ("output", "activation", "input"))
+    check_choice("weight_at", call.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", call.batch_invariant, (True, False))
     if call.out is not None:
         check_tensor("out", call.out, shape, (call.fw.dtype(call.x),), ("x", call.x))
@@ -142,10 +143,7 @@ def check_call(call: Call) -> None:
     _CHECKS[type(call)](call)
     for name, tensor in tensors.items():
         if call.fw.needs_grad(tensor):
-            raise RuntimeError(
-                f"{name} needs a gradient, but moe_hal is for inference and computes none; "
-                f"detach it, or call under {call.fw.name}.no_grad()"
-            )
+            raise gradient_error(name, call.fw.name)
 
 
 def check_out_is_separate(call: ExpertsCall) -> None:

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from moe_hal._frameworks import Tensor
 from moe_hal._limits import MAX_EXPERTS, MAX_TOP_K
 
+LAYOUTS = ("out_in", "in_out")
+WEIGHT_AT = ("output", "activation", "input")
+
 _FLOAT32_MAX = 3.4028234663852886e38
 
 

@@ -33,3 +33,10 @@ def describe(error: BaseException) -> str:
     """An exception in one line. Paddle's messages run to many, with a C++ stack."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:200]} ... {text[-200:]}'}"
+
+
+def gradient_error(name: str, framework: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} needs a gradient, but moe_hal is for inference and computes none; "
+        f"detach it, or call under {framework}.no_grad()"
+    )

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from moe_hal._checks import check_grouping
-from moe_hal._config import RouterConfig, check_choice
+from moe_hal._config import WEIGHT_AT, RouterConfig, check_choice
 from moe_hal._frameworks import FLOATS, Device, Framework, Tensor, framework_named, framework_of
 from moe_hal._layer_forward import LayerForward
 from moe_hal._placing import device_named, float_dtype_named
@@ -134,7 +134,7 @@ def _check_layer(layer: MoELayer) -> None:
     if not isinstance(layer.config, RouterConfig):
         raise TypeError(f"config is a {type(layer.config).__name__}; expected a RouterConfig")
     check_grouping(layer.config, total)
-    check_choice("weight_at", layer.weight_at, ("output", "activation", "input"))
+    check_choice("weight_at", layer.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", layer.batch_invariant, (True, False))
 
     _check_parallel(layer.parallel)

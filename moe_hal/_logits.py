@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from moe_hal._errors import gradient_error
 from moe_hal._frameworks import FLOATS, Framework, Tensor
 from moe_hal._tensor_checks import check_tensor
 
@@ -10,10 +11,7 @@ def logits_of(fw: Framework, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
     """`x @ weight.T + bias` as fp32 [T,E]. In half precision, logits tie often enough to change the experts chosen."""
     check_tensor("x", x, ("T", weight.shape[1]), FLOATS, ("the layer", weight))
     if fw.needs_grad(x):
-        raise RuntimeError(
-            "x needs a gradient, but moe_hal is for inference and computes none; "
-            f"detach it, or call under {fw.name}.no_grad()"
-        )
+        raise gradient_error("x", fw.name)
     if x.shape[0] == 0:
         return fw.zeros((0, weight.shape[0]), "float32", x)
     with fw.plain_arithmetic(x):

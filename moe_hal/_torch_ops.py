@@ -15,6 +15,7 @@ import torch
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
 from moe_hal._config import Activation, Permuted, RouterConfig, Routing
 from moe_hal._dispatch import forced_backend, runner_for
+from moe_hal._errors import gradient_error
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.torch_adapter import ADAPTER, TorchFramework
 from moe_hal._logits import logits_of
@@ -115,10 +116,7 @@ torch.library.register_fake(
 def _record(op: Any, *args: Any) -> Any:
     # PyTorch would let a gradient pass the op unnoticed, and the eager check runs too late to see it.
     if torch.is_grad_enabled() and any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
-        raise RuntimeError(
-            "an input needs a gradient, but moe_hal is for inference and computes none; "
-            "detach it, or call under torch.no_grad()"
-        )
+        raise gradient_error("an input", "torch")
     return op(*args)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 
 from moe_hal import _quantization
-from moe_hal._config import Activation, as_activation, check_choice
+from moe_hal._config import LAYOUTS, Activation, as_activation, check_choice
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._placing import float_dtype_named
 from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_tensor
@@ -116,7 +116,7 @@ class ExpertWeights:
 
 def check_weights(weights: ExpertWeights) -> None:
     w = weights
-    check_choice("layout", w.layout, ("out_in", "in_out"))
+    check_choice("layout", w.layout, LAYOUTS)
     check_choice("interleaved", w.interleaved, (True, False))
     check_choice("power_of_two_scales", w.power_of_two_scales, (True, False))
     experts, width, hidden = check_projection(

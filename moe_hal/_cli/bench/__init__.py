@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from moe_hal._calls import OPS
+from moe_hal._config import LAYOUTS
 from moe_hal._frameworks import FLOATS, FRAMEWORKS, framework_named, installed_frameworks
 from moe_hal._model_shapes import SHAPES, Shape
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", nargs="+", action="extend", type=_count, help="default: 1 16 256, and 4096 on an accelerator")
     add("--op", nargs="+", action="extend", choices=OPS, help="default: all")
     add("--dtype", choices=FLOATS, default="bfloat16")
-    add("--layout", choices=("out_in", "in_out"), default="out_in", help="of moe_hal's weights; peers keep their own")
+    add("--layout", choices=LAYOUTS, default="out_in", help="of moe_hal's weights; peers keep their own")
     add("--quantization", choices=("int8", "fp8_block"), help="of moe_hal's weights; peers stay unquantised")
     add("--platform", help="fail if this platform is absent (default: the best present)")
     add("--framework", choices=FRAMEWORKS, help="default: PyTorch, which has the peers, then Paddle, then NumPy")
