@@ -9,13 +9,13 @@ struct Params {
   Projection projection;
   const char* input;
   const float* input_scales;  // FP8 only: [input rows, ceil(INPUTS / 128)]
-  const int* token_of_row;    // the input row behind each sorted row; null if the input is already sorted
+  const int* token_of_row;    // gated only: the input row behind each sorted row. Other inputs are sorted.
   const float* row_weights;   // each sorted row's routing weight, if it applies here
   Schedule* schedule;
   char* output;               // [sorted rows, CHANNELS]
   float* output_scales;       // a gated FP8 projection quantises its result for the next one
   u32 input_stride;           // in bytes
 
-  INLINE u32 input_row(int row) const { return token_of_row ? token_of_row[row] : row; }
+  INLINE u32 input_row(int row) const { return GATED ? token_of_row[row] : row; }
 };
 CHECK_PARAMS(Params);

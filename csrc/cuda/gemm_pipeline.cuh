@@ -163,7 +163,7 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
         const int block = min(step * SLABS + slab, SCALES_PER_ROW - 1);
         if (row < job.rows)
           copy_4_async(ring.token_scales(slab) + 4 * row,
-                       p.input_scales + u64(scale_row[i / SLABS]) * SCALES_PER_ROW + block);
+                       address_of<4 * SCALES_PER_ROW>(p.input_scales + block, scale_row[i / SLABS]));
       }
       if (FP8 && thread < 8 * WARPGROUPS * SLABS) {
         const int slab = thread / (8 * WARPGROUPS), block = thread / 4 % 2;

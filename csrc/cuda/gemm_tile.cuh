@@ -82,7 +82,7 @@ template <int THREADS> struct TokenGather {
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * ROWS_PER_PASS < job.rows - row(0))
           copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128,
-                        vector_address(column, row_start[pass]), inside);
+                        address_of<16>(column, row_start[pass]), inside);
       }
     }
   }

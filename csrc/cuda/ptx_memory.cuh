@@ -49,9 +49,9 @@ INLINE void store_if(void* target, bool wanted, uint4 v) {
 #undef STORE_IF
 
 // Computed where it is used: the compiler would rather keep every such address in registers, and spill.
-INLINE const char* vector_address(const char* base, u32 vectors) {
+template <int STRIDE> INLINE const char* address_of(const void* base, u32 index) {
   const char* address;
-  asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(address) : "r"(vectors), "l"(base));
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(STRIDE), "l"(base));
   return address;
 }
 
