@@ -52,8 +52,6 @@ def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
         tiling = Tiling(128, 1)
     else:
         tiling = Tiling(128 if projection.item_size == 1 else 176, 2)
-    if projection.fp8:
-        tiling = replace(tiling, producer_registers=40)
     return fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
 
 
