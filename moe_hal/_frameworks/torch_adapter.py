@@ -112,7 +112,9 @@ class TorchFramework(Framework):
 
     def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
         kind = like.device.type
-        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        # torch.compile cannot trace the general question in PyTorch 2.11.
+        has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+        is_on = has_autocast and torch.is_autocast_enabled(kind)
         return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
     def arange(self, count: int, like: Tensor) -> Tensor:
