@@ -107,6 +107,12 @@ template <int N> INLINE void multiply(const Job& job, const Seat& seat, StageRin
   if constexpr (N > GRAIN) {
     if (job.rows <= N - GRAIN) return multiply<N - GRAIN>(job, seat, ring, acc);
   }
+  // The first wgmma overwrites the accumulators, but before 12.9 ptxas serialises them all unless they start defined.
+  if constexpr (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209 && !FP8) {
+    UNROLL for (int i = 0; i < N; ++i) acc[i % 2][i / 2] = 0.0f;
+    pin_registers<N / 2>(acc[0]);
+    pin_registers<N / 2>(acc[1]);
+  }
   if constexpr (FP8) multiply_fp8<N>(seat, ring, acc);
   else if constexpr (INT8) multiply_int8<N>(seat, ring, acc);
   else multiply_16_bit<N>(seat, ring, acc);
