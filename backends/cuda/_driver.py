@@ -38,7 +38,7 @@ _OVERLAP_WITH_PREVIOUS = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZAT
 _OUT_OF_MEMORY = 2
 _MAP_DTYPES = {1: 0, 2: 1}  # by item size: a copy needs to know no more
 _MAP_SWIZZLES = {64: 2, 128: 3}  # by the box's row, in bytes
-_MAP_PROMOTIONS = {128: 2, 256: 3}
+_L2_PROMOTION_128 = 2
 TENSOR_MAP_BYTES = 128
 
 
@@ -180,7 +180,6 @@ class TensorLayout(NamedTuple):
     sizes: tuple[int, int, int]
     strides: tuple[int, int]
     box: tuple[int, int]
-    l2_promotion: int = 128
 
 
 @functools.lru_cache(maxsize=4096)
@@ -194,7 +193,7 @@ def tensor_map(gpu: Gpu, layout: TensorLayout, address: int) -> bytes:
         library().cuTensorMapEncodeTiled,
         *(start + padding, _MAP_DTYPES[layout.item_size], 3, address),
         *(layout.sizes, layout.strides, (*layout.box, 1), (1, 1, 1)),
-        *(0, _MAP_SWIZZLES[layout.box[0] * layout.item_size], _MAP_PROMOTIONS[layout.l2_promotion], 0),
+        *(0, _MAP_SWIZZLES[layout.box[0] * layout.item_size], _L2_PROMOTION_128, 0),
     )
     _check(status, f"describing {layout}")
     return bytes(ffi.buffer(memory + padding, TENSOR_MAP_BYTES))

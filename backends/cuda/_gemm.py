@@ -29,12 +29,12 @@ def engine_objection(engine: str, gpu: Gpu, projection: Projection) -> str | Non
     return projection.objection_to_vectors()
 
 
-def _weight_layout(projection: Projection, l2_promotion: int) -> TensorLayout:
+def _weight_layout(projection: Projection) -> TensorLayout:
     (experts, outputs, inputs), item = projection.sizes, projection.item_size
     strides = (projection.row_stride * item, projection.strides[0] * item)
     if projection.transposed:
-        return TensorLayout(item, (outputs, inputs, experts), strides, (64, 128 // item), l2_promotion)
-    return TensorLayout(item, (inputs, outputs, experts), strides, (128 // item, 64), l2_promotion)
+        return TensorLayout(item, (outputs, inputs, experts), strides, (64, 128 // item))
+    return TensorLayout(item, (inputs, outputs, experts), strides, (128 // item, 64))
 
 
 class Gemm:
@@ -58,12 +58,12 @@ class Gemm:
             threads, shared = 128 * tiling.warpgroups, tiling.stages * tiling.stage_bytes(projection)
         elif engine == "wgmma":
             threads, shared = 128 * (tiling.warpgroups + 1), tiling.hopper_shared_bytes(projection)
-            jobs = gpu.sm_count * tiling.blocks_per_sm
-            if projection.gated and tiling.handover:
+            jobs = gpu.sm_count
+            if projection.gated:
                 self.handover = {"LATE_TILES": ceil_div(jobs, weight_tiles), "SIGNALS": jobs * tiling.warpgroups}
             operands = projection.weight_dtype if projection.fp8 else projection.dtype
             generated["wgmma.cuh"] = wgmma_header(operands, tiling.tile_rows)
-            self.weight_layout = _weight_layout(projection, tiling.l2_promotion)
+            self.weight_layout = _weight_layout(projection)
             if not tiling.gather:
                 item, strides = ITEM_SIZE[projection.dtype], (input_stride, input_stride * rows)
                 self.input_layout = TensorLayout(item, (projection.inputs, rows, 1), strides, (128 // item, 16))

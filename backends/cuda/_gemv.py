@@ -30,7 +30,7 @@ def gemv_objection(gpu: Gpu, projection: Projection, tokens: int, top_k: int) ->
     return projection.objection_to_vectors()
 
 
-def row_tuning(projection: Projection, slots: int) -> dict[str, int]:
+def _row_tuning(projection: Projection, slots: int) -> dict[str, int]:
     vectors = slots * projection.inputs * projection.item_size // 16
     # The block size that leaves the fewest threads idle in the last pass.
     sizes = (128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)
@@ -39,7 +39,7 @@ def row_tuning(projection: Projection, slots: int) -> dict[str, int]:
     return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
-def column_tuning(projection: Projection, slots: int) -> dict[str, int]:
+def _column_tuning(projection: Projection, slots: int) -> dict[str, int]:
     lanes, threads = (16 if projection.gated else 8), 256
     passes = ceil_div(slots * projection.inputs * lanes, threads)
     split = min(8, 1 << (ceil_div(passes, 16) - 1).bit_length())
@@ -49,10 +49,10 @@ def column_tuning(projection: Projection, slots: int) -> dict[str, int]:
 def _launch(problem: Problem, projection: Projection) -> Launch:
     slots, blocks = (1, problem.tokens * problem.top_k) if projection.gated else (problem.top_k, problem.tokens)
     if projection.transposed:
-        source, tuning = "gemv_columns.cu", column_tuning(projection, slots)
+        source, tuning = "gemv_columns.cu", _column_tuning(projection, slots)
         grid = (ceil_div(projection.outputs, 8 * tuning["LANES"]), blocks, tuning["SPLIT"])
     else:
-        source, tuning = "gemv_rows.cu", row_tuning(projection, slots)
+        source, tuning = "gemv_rows.cu", _row_tuning(projection, slots)
         grid = (ceil_div(projection.outputs, tuning["ROWS"]), blocks, 1)
     constants = {**projection.constants(), **tuning, "TOP_K": problem.top_k}
     return Launch(problem.gpu, f"{source}:gemv", _PARAMS, constants, grid, tuning["THREADS"])

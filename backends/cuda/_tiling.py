@@ -6,26 +6,20 @@ from dataclasses import dataclass, replace
 
 from moe_hal.backends.cuda._projection import Projection
 
-_HOPPER_SHARED = 227 * 1024  # per SM, less the 1 KB that each block reserves
+_HOPPER_SHARED = 227 * 1024  # an SM's, all of which goes to one block
 _PORTABLE_SHARED = 99 * 1024  # what every card from sm_80 on gives one block
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """csrc/cuda/gemm_tile.cuh explains the terms."""
+    """Each field becomes the kernel constant of the same name, which csrc/cuda/gemm_*.cu* explain."""
 
     tile_rows: int
     warpgroups: int = 1
     slabs: int = 1
     stages: int = 0
-    blocks_per_sm: int = 1
     gather: bool = True
     overlap_steps: bool = True
-    l2_promotion: int = 128
-    producer_registers: int = 56
-    early_scales: int = 2
-    take_turns: bool = True
-    handover: bool = True
 
     def stage_bytes(self, projection: Projection) -> int:
         per_token = 256 if projection.int8 else 132 if projection.fp8 else 128
@@ -36,14 +30,16 @@ class Tiling:
         return self.stages * self.stage_bytes(projection) + epilogue + rings
 
 
-def fill_stages(tiling: Tiling, projection: Projection) -> Tiling:
-    room = (_HOPPER_SHARED + 1024) // tiling.blocks_per_sm - 1024 - tiling.hopper_shared_bytes(projection)
+def _fill_stages(tiling: Tiling, projection: Projection) -> Tiling:
+    room = _HOPPER_SHARED - tiling.hopper_shared_bytes(projection)
     return replace(tiling, stages=room // (tiling.stage_bytes(projection) + 16))
 
 
 def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
     """Both projections of a layer get the same `tile_rows`, since they share a schedule."""
     fewest = 2 if projection.fp8 else 1  # an FP8 scale spans two warpgroups' channels
+    # Up to about 100 rows an expert, memory is the limit, and one warpgroup with a deep pipeline reads fastest.
+    # Beyond that, the largest tile that fits the registers takes the least from L2.
     if rows_per_expert <= 12:
         tiling = Tiling(32, fewest, 2 // fewest, overlap_steps=False)
     elif rows_per_expert <= 40:
@@ -52,7 +48,7 @@ def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
         tiling = Tiling(128, 1)
     else:
         tiling = Tiling(128 if projection.item_size == 1 else 176, 2)
-    return fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
+    return _fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
 
 
 def mma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:

@@ -1,5 +1,5 @@
 // The grouped GEMM for Hopper: persistent blocks, a producer warpgroup, and consumers that run wgmma at the
-// narrowest width that holds each job's tokens. Config: BLOCKS_PER_SM.
+// narrowest width that holds each job's tokens. Config: OVERLAP_STEPS.
 #include "gemm_fragments.cuh"
 #include "gemm_pipeline.cuh"
 #include "wgmma.cuh"
@@ -11,8 +11,7 @@ constexpr int TOKEN_ADVANCE = 2;
 // 16-bit weights go from shared memory straight to the tensor cores.
 template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, Accumulators& acc) {
   // Wide tiles keep a step in flight to feed the tensor cores. Thin ones wait on memory, and hand a stage back at once.
-  constexpr bool OVERLAP = OVERLAP_STEPS;
-  static_assert(STAGES > OVERLAP, "a step in flight needs a stage of its own");
+  static_assert(STAGES > OVERLAP_STEPS, "a step in flight needs a stage of its own");
   StageRing previous;
   NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
     ring.wait_until_full();
@@ -26,12 +25,12 @@ template <int N> INLINE void multiply_16_bit(const Seat& seat, StageRing& ring, 
                tokens + slab * PANEL_BYTES / 16 + k * TOKEN_ADVANCE, i >= 2 || step > 0);
     }
     wgmma_commit();
-    wgmma_wait<OVERLAP>();
-    if constexpr (!OVERLAP) ring.release();
+    wgmma_wait<OVERLAP_STEPS>();
+    if constexpr (!OVERLAP_STEPS) ring.release();
     else if (step > 0) previous.release();
     previous = ring;
   }
-  if constexpr (OVERLAP) {
+  if constexpr (OVERLAP_STEPS) {
     wgmma_wait<0>();
     previous.release();
   }
@@ -59,7 +58,8 @@ template <int N> INLINE void multiply_int8(const Seat& seat, StageRing& ring, Ac
   }
 }
 
-// FP8 tensor cores keep few bits of a sum, so each slab's product is scaled and added in fp32.
+// FP8 tensor cores keep few bits of a sum, so each slab's product is scaled and added in fp32. The two
+// warpgroups take turns at the tensor cores, so that one multiplies while the other adds.
 template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Accumulators& acc) {
   UNROLL for (int i = 0; i < N; ++i) acc[i % 2][i / 2] = 0.0f;
 
@@ -73,14 +73,14 @@ template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Acc
         float partial[N / 2];
         u32 a[4][4];
         UNROLL for (int k = 0; TRANSPOSED && k < 4; ++k) load_transposed_fp8_fragment(weights, seat, k, a[k]);
-        if constexpr (TAKE_TURNS) sync_threads_at(TURN_BARRIER + seat.warpgroup, 256);
+        sync_threads_at(TURN_BARRIER + seat.warpgroup, 256);
         wgmma_begin();
         UNROLL for (int k = 0; k < 4; ++k) {
           if constexpr (TRANSPOSED) wgmma<N>(partial, a[k], tokens + k * TOKEN_ADVANCE, k > 0);
           else wgmma<N>(partial, matrix_descriptor(weights) + k * WEIGHT_ADVANCE, tokens + k * TOKEN_ADVANCE, k > 0);
         }
         wgmma_commit();
-        if constexpr (TAKE_TURNS) arrive_at(TURN_BARRIER + 1 - seat.warpgroup, 256);
+        arrive_at(TURN_BARRIER + 1 - seat.warpgroup, 256);
         const float scale = __uint_as_float(load_shared_word(ring.weight_scale(slab, seat, block)));
         float2 scales[N / 8];
         const auto load_scales = [&](int j) {
@@ -88,7 +88,7 @@ template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Acc
           scales[j] = {of_tokens.x * scale, of_tokens.y * scale};
         };
         // As many scales as fit in registers are prepared while the tensor cores work.
-        constexpr int EARLY = smaller(N / 8, EARLY_SCALES);
+        constexpr int EARLY = 2;
         UNROLL for (int j = 0; j < EARLY; ++j) load_scales(j);
         wgmma_wait<0>();
         pin_registers<N / 2>(partial);
@@ -107,6 +107,12 @@ template <int N> INLINE void multiply(const Job& job, const Seat& seat, StageRin
   if constexpr (N > GRAIN) {
     if (job.rows <= N - GRAIN) return multiply<N - GRAIN>(job, seat, ring, acc);
   }
+  // The first wgmma overwrites the accumulators, but before 12.9 ptxas serialises them all unless they start defined.
+  if constexpr (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209 && !FP8) {
+    UNROLL for (int i = 0; i < N; ++i) acc[i % 2][i / 2] = 0.0f;
+    pin_registers<N / 2>(acc[0]);
+    pin_registers<N / 2>(acc[1]);
+  }
   if constexpr (FP8) multiply_fp8<N>(seat, ring, acc);
   else if constexpr (INT8) multiply_int8<N>(seat, ring, acc);
   else multiply_16_bit<N>(seat, ring, acc);
@@ -118,7 +124,7 @@ INLINE void consume(const Params& p, const Seat& seat) {
   Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
   JobRing jobs;
   StageRing ring;
-  if (FP8 && TAKE_TURNS && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
+  if (FP8 && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
   for (Handover handover;;) {
     const Job job = jobs.take();
     handover.report(p, job, seat);
@@ -127,14 +133,14 @@ INLINE void consume(const Params& p, const Seat& seat) {
     multiply<TILE_ROWS>(job, seat, ring, acc);
     epilogue.store(job, acc);
   }
-  if (FP8 && TAKE_TURNS && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
+  if (FP8 && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
 }
 
 // Wide tiles need more registers than an even share, and the producers need few.
-constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
+constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
-extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, BLOCKS_PER_SM)
-void gemm(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 1) void gemm(const __grid_constant__ Params p) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) init_rings();
   __syncthreads();
@@ -142,7 +148,7 @@ void gemm(const __grid_constant__ Params p) {
     if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
     produce(p, warp, lane);
   } else {
-    if constexpr (SHIFT_REGISTERS) take_registers<(504 - PRODUCER_REGISTERS) / 2>();
+    if constexpr (SHIFT_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(p, {warp / 4 - 1, warp % 4, lane});
   }
 }

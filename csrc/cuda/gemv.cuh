@@ -4,7 +4,7 @@
 // slots as one long dot product, which folds the combine into the down projection. That launch starts as the
 // first one drains, and has its weights in registers before its input is ready.
 //
-// Config: TOP_K, THREADS, LOADS (16-byte loads that a thread keeps in flight).
+// Config: TOP_K, THREADS, BLOCKS_PER_SM, LOADS (16-byte loads that a thread keeps in flight).
 #pragma once
 #include "projection.cuh"
 #include "ptx_memory.cuh"
