@@ -6,10 +6,8 @@ are unchecked, so a kernel must stay in bounds whatever they are.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import operator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
 
 from moe_hal._config import Activation, RouterConfig, as_activation
 from moe_hal._frameworks import Framework, Tensor
@@ -108,37 +106,54 @@ OP_OF_CALL: dict[type, str] = {
 }
 OPS = tuple(OP_OF_CALL.values())
 
-_weight_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ExpertWeights)))
-
 
 def lead_tensor(call: Call) -> Tensor:
     """The tensor that decides the call's framework and platform."""
     return call[1]
 
 
-@functools.lru_cache(maxsize=1024)
-def _tensor_positions(types: tuple[type, ...], tensor_type: type) -> list[int]:
-    """Cached, since asking each argument whether it is a tensor would be most of a signature's cost."""
-    return [position for position, kind in enumerate(types) if issubclass(kind, tensor_type)]
+def _route_signature(call: RouteCall) -> tuple[object, ...]:
+    fw, logits, config, bias, replay_ids, choice = call
+    of = fw.signature
+    return (
+        config,
+        of(logits),
+        bias is None or of(bias),
+        replay_ids is None or of(replay_ids),
+        choice is None or of(choice),
+    )
 
 
-def signature_of(call: Call) -> tuple[object, ...]:
-    """Equal for two calls that pass the same checks and meet the same objections.
+def _experts_signature(call: ExpertsCall) -> tuple[object, ...]:
+    # The holder's fields, not its identity: layers of one shape share a choice, and the cache keeps no weights alive.
+    fw, x, routing_weights, ids, w, weight_at, batch_invariant, out = call
+    of = fw.signature
+    return (
+        of(x),
+        of(routing_weights),
+        of(ids),
+        of(w.gate_up),
+        of(w.down),
+        out is None or of(out),
+        w.gate_up_bias is None or of(w.gate_up_bias),
+        w.down_bias is None or of(w.down_bias),
+        w.gate_up_scale is None or of(w.gate_up_scale),
+        w.down_scale is None or of(w.down_scale),
+        (type(w), w.layout, w.interleaved, w.activation, w.power_of_two_scales),
+        (weight_at, batch_invariant, type(batch_invariant)),
+    )
 
-    It raises TypeError for some invalid calls, and the checks then say which argument is at fault.
-    """
-    values: tuple[object, ...] = call[1:]
-    if type(call) is ExpertsCall and isinstance(call.weights, ExpertWeights):
-        # The holder's fields, not its identity: layers of one shape share a choice, and the cache
-        # keeps no weights alive.
-        values = call[1:4] + call[5:] + _weight_fields(call.weights)
-    describe, tensor_type = call.fw.signature, call.fw.tensor_type
-    # Types are included because 8.0 == 8, and a masked array looks like a plain one. Only one of each is valid.
-    types = tuple(map(type, values))
-    signature = [type(call), types, *values]
-    try:
-        for position in _tensor_positions(types, tensor_type):
-            signature[2 + position] = describe(values[position])
-        return tuple(signature)
-    except (RuntimeError, ValueError) as error:
-        raise TypeError(f"an argument has no strides or no address: {error}") from error
+
+def _any_signature(call: Call) -> tuple[object, ...]:
+    of, tensor_type = call.fw.signature, call.fw.tensor_type
+    # With types, because 8.0 == 8 and only one of them is valid.
+    parts: list[Any] = [of(value) if isinstance(value, tensor_type) else (type(value), value) for value in call[1:]]
+    return OP_OF_CALL[type(call)], *parts
+
+
+# Signatures are equal for two calls that pass the same checks and meet the same objections. For some invalid calls
+# there is none, and the checks then say which argument is at fault. A layer's two ops have their own, for speed.
+SIGNATURE_OF: dict[type, Callable[[Any], Hashable]] = dict.fromkeys(OP_OF_CALL, _any_signature) | {
+    RouteCall: _route_signature,
+    ExpertsCall: _experts_signature,
+}

@@ -10,7 +10,7 @@ from moe_hal._config import LAYOUTS, WEIGHT_AT, RouterConfig, check_choice, chec
 from moe_hal._errors import gradient_error
 from moe_hal._frameworks import FLOATS, INDICES, Tensor
 from moe_hal._limits import MAX_ALIGNMENT, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, MAX_WIDTH
-from moe_hal._storage_checks import address_range, check_storage, repeats_elements, share_elements
+from moe_hal._storage_checks import check_storage, repeats_elements
 from moe_hal._tensor_checks import QUANTIZATIONS, check_projection, check_size, check_tensor
 from moe_hal._weights import ExpertWeights, check_weights
 
@@ -144,16 +144,3 @@ def check_call(call: Call) -> None:
     for name, tensor in tensors.items():
         if call.fw.needs_grad(tensor):
             raise gradient_error(name, call.fw.name)
-
-
-def check_out_is_separate(call: ExpertsCall) -> None:
-    """Addresses and writability are no part of a signature, so this one runs on every call that has an `out`."""
-    fw, tensors = call.fw, _named_tensors(call)
-    out = tensors.pop("out")
-    if fw.name == "numpy" and not out.flags.writeable:
-        raise ValueError("out is read-only; expected a writable array")
-    mine = address_range(fw, out)
-    for name, tensor in tensors.items():
-        other = address_range(fw, tensor)
-        if max(mine.start, other.start) < min(mine.stop, other.stop) and share_elements(fw, out, tensor):
-            raise ValueError(f"out overlaps {name}; expected separate memory")

@@ -84,6 +84,9 @@ class RouterConfig:
         if self.topk_reduce_func is not None and not callable(self.topk_reduce_func):
             raise TypeError(f"topk_reduce_func is {self.topk_reduce_func!r}; expected a function or None")
 
+    def __hash__(self) -> int:
+        return self.top_k  # every call hashes its config, and a process has few
+
     @classmethod
     def from_model_config(cls, config: object) -> RouterConfig:
         """The router of a model, from its config: a dict, a transformers config, or config.json or its folder."""

@@ -11,10 +11,11 @@ from typing import Any
 
 from moe_hal import _first_use
 from moe_hal._backend import Backend, Kernel, Runner
-from moe_hal._calls import OP_OF_CALL, Call, lead_tensor, signature_of
+from moe_hal._calls import OP_OF_CALL, SIGNATURE_OF, Call, ExpertsCall, lead_tensor
 from moe_hal._checks import check_call
 from moe_hal._empty import empty_result, is_empty
 from moe_hal._errors import KernelFailedError, KernelUnavailable, UnsupportedError, describe, warn_once
+from moe_hal._out import filling_out
 from moe_hal._platform import platform_of
 from moe_hal._registry import backends, kernels_of, load_errors
 
@@ -59,9 +60,16 @@ def _list_reasons(rejected: dict[str, str]) -> str:
     return "".join(f"\n  not {name}: {reason}" for name, reason in rejected.items())
 
 
+# `os.environ.get` raises and catches two exceptions for a name that is not set, and that would be on every call.
+_ENVIRON, _ENVIRON_STORE = os.environ, getattr(os.environ, "_data", None)
+_BACKEND_KEY = None if _ENVIRON_STORE is None else os.environ.encodekey("MOE_HAL_BACKEND")
+
+
 def forced_backend(backend: str | None) -> str:
     """The `backend=` argument or else MOE_HAL_BACKEND; "" leaves the choice to dispatch."""
     if backend is None:
+        if os.environ is _ENVIRON and _ENVIRON_STORE is not None and _BACKEND_KEY not in _ENVIRON_STORE:
+            return ""
         return os.environ.get("MOE_HAL_BACKEND", "")
     if not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}; expected a backend's name or None")
@@ -152,9 +160,9 @@ def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
 def runner_for(call: Call, forced: str) -> Runner:
     """The function that serves `call`. `forced` comes from `forced_backend`."""
     try:
-        key = signature_of(call), forced
+        key = SIGNATURE_OF[type(call)](call), forced
         runner = _runners.get(key)
-    except TypeError:  # an unhashable argument, which the checks will name
+    except (TypeError, AttributeError, RuntimeError, ValueError):  # an invalid argument, which the checks will name
         check_call(call)
         raise
     return runner or _choose_and_remember(key, call, forced)
@@ -167,6 +175,8 @@ def _choose_and_remember(key: Hashable, call: Call, forced: str) -> Runner:
         explanation, runner = choose(call, forced)
         if forced:
             runner = _forcing_primitives(runner, forced.partition(":")[0])
+        if isinstance(call, ExpertsCall) and call.out is not None:
+            runner = filling_out(runner, call)
         if not any(reason in _PASSING_REASONS for reason in explanation.rejected.values()):
             if len(_runners) >= _MAX_SIGNATURES:
                 _runners.clear()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
-from moe_hal._checks import check_out_is_separate
 from moe_hal._config import SILU, Activation, Permuted, RouterConfig, Routing, as_activation, check_count
 from moe_hal._dispatch import Explanation, choose, forced_backend, runner_for
 from moe_hal._frameworks import Tensor
@@ -165,7 +164,7 @@ def _experts_call(
     batch_invariant: bool,
     out: Tensor | None,
 ) -> ExpertsCall:
-    if not isinstance(routing, tuple | list) or len(routing) != 2:
+    if not isinstance(routing, (tuple, list)) or len(routing) != 2:
         raise TypeError(f"routing is a {type(routing).__name__}; expected a (weights, ids) pair")
     return ExpertsCall(adapter_for(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
 
@@ -192,19 +191,9 @@ def experts(
         batch_invariant: Makes a token's bits independent of the rest of the batch.
         out: Receives the result. It must not overlap an input.
     """
-    return outside_paddle_graph(_run_experts, x, backend, routing, weights, weight_at, batch_invariant, out)
-
-
-def _run_experts(x: Tensor, backend: str | None, *rest: Any) -> Tensor:
-    call = _experts_call(x, *rest)
-    if call.out is None or isinstance(call.fw, Tracer):
-        return _run(call, backend)
-    run = runner_for(call, forced_backend(backend))
-    check_out_is_separate(call)
-    result = run(call)
-    if result is not call.out:
-        call.fw.copy_into(call.out, result)
-    return call.out
+    return outside_paddle_graph(
+        _make_and_run, x, backend, _experts_call, routing, weights, weight_at, batch_invariant, out
+    )
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {

@@ -56,12 +56,12 @@ def repeats_elements(fw: Framework, matrix: Tensor) -> bool:
     return bool(across // common < rows and down // common < columns)
 
 
-def address_range(fw: Framework, tensor: Tensor) -> range:
-    """The bytes from a tensor's lowest element to its highest."""
+def byte_span(fw: Framework, tensor: Tensor) -> range:
+    """The bytes from a tensor's lowest element to its highest, counted from its address."""
     if 0 in tensor.shape:
         return range(0)
     item = ITEM_SIZE[fw.dtype(tensor)]
-    low = high = fw.pointer(tensor)
+    low = high = 0
     for size, stride in zip(tensor.shape, fw.strides(tensor), strict=True):
         if stride < 0:
             low += (size - 1) * stride * item
@@ -79,5 +79,5 @@ def _addresses(fw: Framework, tensor: Tensor) -> Any:
 
 
 def share_elements(fw: Framework, first: Tensor, second: Tensor) -> bool:
-    """For tensors whose address ranges meet. They can still be disjoint, like two halves of each row."""
+    """For tensors whose spans meet. They can still be disjoint, like two halves of each row."""
     return bool(np.may_share_memory(_addresses(fw, first), _addresses(fw, second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]

@@ -40,8 +40,9 @@ def warmup(
     top_k = router.top_k if isinstance(router, RouterConfig) else check_count("router", router, MAX_TOP_K)
     check_count("max_tokens", max_tokens, MAX_ROWS // top_k)
 
-    # A kernel serves a range of batch sizes, and no range falls between two powers of two.
-    for tokens in sorted({min(1 << power, max_tokens) for power in range(max_tokens.bit_length() + 1)}):
+    # A kernel serves a range of batch sizes, and past four tokens no range falls between two powers of two.
+    sizes = [3, *(1 << power for power in range(max_tokens.bit_length() + 1))]
+    for tokens in sorted({min(size, max_tokens) for size in sizes}):
         if isinstance(router, RouterConfig):
             route(fw.zeros((tokens, weights.num_experts), logits_dtype, like), router, bias=bias, backend=backend)
         ids = np.full((tokens, top_k), -1, np.int32)

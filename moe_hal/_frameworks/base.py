@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from moe_hal._frameworks.arrays import ArrayOps
@@ -54,8 +54,8 @@ class Framework(ArrayOps):
     # Metadata
 
     @abstractmethod
-    def signature(self, tensor: Tensor) -> Hashable:
-        """All that checks and dispatch may depend on: shape, strides, dtype, device, whether the
+    def signature(self, tensor: Tensor) -> tuple[object, ...]:
+        """All that checks and dispatch may depend on: type, shape, strides, dtype, device, whether the
         address is a multiple of 16 or null, and `needs_grad`. It runs on every call, so it must be quick."""
 
     @abstractmethod
@@ -101,6 +101,10 @@ class Framework(ArrayOps):
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         """Uninitialised and contiguous, on `like`'s device."""
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """`empty` as a function of `like` alone, for tensors with this one's signature. It may be quicker."""
+        return lambda like: self.empty(shape, dtype, like)
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor: ...

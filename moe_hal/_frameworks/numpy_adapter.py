@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,8 +17,8 @@ class NumpyFramework(Framework):
     version = np.__version__
     tensor_type = np.ndarray
 
-    def signature(self, tensor: Tensor) -> Hashable:
-        return tensor.shape, tensor.strides, tensor.dtype, self.pointer(tensor) & 15
+    def signature(self, tensor: Tensor) -> tuple[object, ...]:
+        return type(tensor), tensor.shape, tensor.strides, tensor.dtype, self.pointer(tensor) & 15
 
     def dtype(self, tensor: Tensor) -> str:
         # A byte-swapped array has the name of the native dtype, which would hide it from the checks.

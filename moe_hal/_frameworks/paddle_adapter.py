@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -106,10 +106,10 @@ class PaddleFramework(Framework):
     def has_dtype(self, dtype: str) -> bool:
         return dtype in _DTYPES
 
-    def signature(self, tensor: Tensor) -> Hashable:
+    def signature(self, tensor: Tensor) -> tuple[object, ...]:
         pointer = self.pointer(tensor)
         layout = tuple(tensor.shape), self.strides(tensor), pointer & 15 if pointer else None
-        return layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor)
+        return type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor)
 
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("paddle.")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -20,6 +21,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
 
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+# How Inductor's code allocates on the current CUDA device. It skips argument parsing and the dispatcher.
+_quick_empty = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
 
 
 @functools.cache
@@ -62,10 +65,11 @@ class TorchFramework(Framework):
     stream = staticmethod(torch_devices.stream)
     synchronize = staticmethod(torch_devices.synchronize)
 
-    def signature(self, tensor: Tensor) -> Hashable:
+    def signature(self, tensor: Tensor) -> tuple[object, ...]:
         grad = tensor.requires_grad and torch.is_grad_enabled()
         pointer = tensor.data_ptr()
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer & 15 if pointer else None, grad
+        alignment = pointer & 15 if pointer else None
+        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, grad
 
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
@@ -82,6 +86,15 @@ class TorchFramework(Framework):
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         # PyTorch parses separate sizes faster than a sequence of them.
         return like.new_empty(*shape, dtype=_DTYPES[dtype]) if shape else like.new_empty((), dtype=_DTYPES[dtype])
+
+    def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
+        general = super().allocator(shape, dtype, like)
+        if _quick_empty is None or type(like) is not torch.Tensor or not like.is_cuda:
+            return general
+        sizes = tuple(map(int, shape))
+        arguments = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), _DTYPES[dtype]
+        ordinal, current = like.device.index, torch._C._cuda_getDevice
+        return lambda like: _quick_empty(*arguments) if current() == ordinal else general(like)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=_DTYPES[dtype])

@@ -240,6 +240,15 @@ def test_out_must_not_overlap_an_input(target):
             mh.experts(**arguments | changes)
 
 
+def test_one_shared_element_is_an_overlap(target):
+    arguments, flat = after_a_valid_call(mh.experts, target), target.tensor(ones(2 * T * H))
+    first, touching, apart = (flat[start : start + T * H].reshape([T, H]) for start in (0, T * H - 1, T * H))
+    for order in (1, -1):
+        mh.experts(**arguments | dict(zip(("x", "out"), (first, apart)[::order], strict=True)))
+        with pytest.raises(ValueError, match="out overlaps x"):
+            mh.experts(**arguments | dict(zip(("x", "out"), (first, touching)[::order], strict=True)))
+
+
 def test_out_may_share_a_buffer_with_x(target):
     arguments = after_a_valid_call(mh.experts, target)
     expected = reference.experts(**arguments)
