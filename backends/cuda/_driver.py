@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import struct
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import cffi
 
@@ -32,7 +32,7 @@ int cuTensorMapEncodeTiled(uintptr_t map, int dtype, uint32_t rank, uintptr_t ad
                            int l2_promotion, int fill);
 """)
 
-_SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = 16, 36, 37, 38, 75, 76  # CUdevice_attribute
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _OVERLAP_WITH_PREVIOUS = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _OUT_OF_MEMORY = 2
@@ -45,6 +45,8 @@ TENSOR_MAP_BYTES = 128
 class Gpu(NamedTuple):
     capability: int  # 90 for sm_90
     sm_count: int
+    l2_bytes: int
+    bandwidth: int  # of its memory, in bytes a second
     context: int
 
     @property
@@ -86,26 +88,38 @@ def gpu_numbered(ordinal: int) -> Gpu:
         raise KernelUnavailable("the NVIDIA driver is too old; install one for CUDA 12 or later")
     _check(cuda.cuInit(0), doing)
     device = _fetch("int", cuda.cuDeviceGet, doing, ordinal)
-    major, minor, sms = (
-        _fetch("int", cuda.cuDeviceGetAttribute, doing, a, device) for a in (_MAJOR, _MINOR, _SM_COUNT)
+
+    def attribute(number: int) -> int:
+        return _fetch("int", cuda.cuDeviceGetAttribute, doing, number, device)
+
+    return Gpu(
+        capability=10 * attribute(_MAJOR) + attribute(_MINOR),
+        sm_count=attribute(_SM_COUNT),
+        l2_bytes=attribute(_L2_BYTES),
+        bandwidth=2 * 1000 * attribute(_MEMORY_KHZ) * attribute(_BUS_BITS) // 8,
+        context=_fetch("uintptr_t", cuda.cuDevicePrimaryCtxRetain, doing, device),
     )
-    return Gpu(10 * major + minor, sms, _fetch("uintptr_t", cuda.cuDevicePrimaryCtxRetain, doing, device))
 
 
 def _address(memory: Any) -> int:
     return int(ffi.cast("uintptr_t", memory))
 
 
+# A launch with its parameters, ready for any stream: the function, and the bytes before and after the stream's handle
+# in a CUlaunchConfig that the parameters follow.
+Step: TypeAlias = tuple[int, bytes, bytes]
+_PARAMS_AT, _MAX_PARAM_BYTES = 64, 448
+_pack_step = struct.Struct(f"32sP{_PARAMS_AT - 40 + _MAX_PARAM_BYTES}s").pack_into
+
+
 class _Workspace(threading.local):
     """Argument memory, per thread because cffi releases the GIL while the driver reads it."""
 
-    PARAMS_AT = 64  # the launch config comes first
-
     def __init__(self) -> None:
-        self.memory = ffi.new("char[]", 1024)
-        self.parameter_list = ffi.new("uintptr_t*", _address(self.memory) + self.PARAMS_AT)
+        self.memory = ffi.new("char[]", _PARAMS_AT + _MAX_PARAM_BYTES)
+        self.parameter_list = ffi.new("uintptr_t*", _address(self.memory) + _PARAMS_AT)
         self.parts = (
-            ffi.buffer(self.memory),
+            memoryview(ffi.buffer(self.memory)),
             ffi.new("uintptr_t*"),
             _address(self.memory),
             _address(self.parameter_list),
@@ -148,29 +162,27 @@ def find_function(gpu: Gpu, module: int, name: str, shared_bytes: int) -> int:
     return function
 
 
-def launcher(gpu: Gpu, function: int, shape: tuple[int, ...], params: struct.Struct) -> Callable[..., None]:
-    """A function of a stream and the kernel's parameters. It is flat, because an op's host time is mostly here.
+def step_maker(gpu: Gpu, function: int, shape: tuple[int, ...], params: struct.Struct) -> Callable[..., Step]:
+    """A function of the kernel's parameters.
 
     `shape` is the grid's three sizes, the block's three, and the bytes of dynamic shared memory.
     """
-    # The parameters follow the launch config in memory, so one pack writes both.
-    fixed = struct.pack("7I4x", *shape)
-    pack = struct.Struct(f"32sP{_Workspace.PARAMS_AT - 40}s{params.format}").pack_into
-    rest_of_config = struct.pack("PI", _address(_launch_attribute), gpu.capability >= 90)
-    get_context, launch_kernel, context = library().cuCtxGetCurrent, library().cuLaunchKernelEx, gpu.context
+    assert params.size <= _MAX_PARAM_BYTES
+    sizes, pack = struct.pack("7I4x", *shape), params.pack
+    attributes = struct.pack("PI", _address(_launch_attribute), gpu.capability >= 90).ljust(_PARAMS_AT - 40, b"\0")
+    return lambda *fields: (function, sizes, attributes + pack(*fields))
 
-    def launch(stream: int, *values: Any) -> None:
-        buffer, current, config, parameter_list = _workspace.parts
-        pack(buffer, 0, fixed, stream, rest_of_config, *values)
-        get_context(current)
-        if current[0] == context:
-            status = launch_kernel(config, function, parameter_list, 0)
-        else:
-            status = _in_context(gpu, launch_kernel, config, function, parameter_list, 0)
-        if status:
+
+def enqueue(gpu: Gpu, stream: int, steps: Iterable[Step]) -> None:
+    cuda, (buffer, current, config, parameter_list) = library(), _workspace.parts
+    cuda.cuCtxGetCurrent(current)
+    launch = cuda.cuLaunchKernelEx
+    if current[0] != gpu.context:
+        launch = functools.partial(_in_context, gpu, launch)
+    for function, before, after in steps:
+        _pack_step(buffer, 0, before, stream, after)
+        if status := launch(config, function, parameter_list, 0):
             _check(status, "launching a kernel")
-
-    return launch
 
 
 class TensorLayout(NamedTuple):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
-from moe_hal.backends.cuda._driver import Gpu
+from moe_hal._backend import Runner
+from moe_hal.backends.cuda._driver import Gpu, Step, enqueue
 from moe_hal.backends.cuda._gemm import ENGINES, engine_objection
 from moe_hal.backends.cuda._gemv import GemvPipeline, gemv_objection
-from moe_hal.backends.cuda._operands import Packed, Rows, Runner, ceil_div, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._operands import Packed, Rows, ceil_div, cuda_kernel, gpu_of, unchanged
 from moe_hal.backends.cuda._pipeline import Pipeline, Pointers, Problem, SortedPipeline
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._projection import projections_of
@@ -37,14 +39,18 @@ def _chunk_size(build: Callable[[int], Pipeline], tokens: int) -> tuple[int, Pip
     return tokens, pipeline
 
 
+@functools.lru_cache(maxsize=4096)
+def _remembered(steps_at: Callable[..., list[Step]], *addresses: int) -> list[Step]:
+    """Steps hold nothing but addresses, and a framework's allocator hands a serving loop the same ones again."""
+    return steps_at(*addresses)
+
+
 def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
     fw, gpu, device, w = call.fw, gpu_of(call), call.fw.device(call.x), call.weights
     (up, down), (tokens, top_k) = projections_of(call), call.ids.shape
     source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None)
     slots, factors = Packed(fw, call.ids), Packed(fw, call.routing_weights)
-    up_scales, up_biases, down_scales, down_biases = (
-        Packed(fw, tensor) for tensor in (w.gate_up_scale, w.gate_up_bias, w.down_scale, w.down_bias)
-    )
+    extras = {name: Packed(fw, tensor) for name, tensor in w.tensors().items() if name not in ("gate_up", "down")}
     writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0
 
     def build(count: int) -> Pipeline:
@@ -53,30 +59,40 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
     size, whole = _chunk_size(build, tokens)
     last = build(tokens % size) if tokens % size else whole
     load([*whole.launches, *last.launches])
-    chunks = [(first, whole if first + size <= tokens else last) for first in range(0, tokens, size)]
-    shape, scratch_shape = (tokens, source.width), (max(whole.scratch_bytes, last.scratch_bytes),)
-    x_step, out_step = source.stride_bytes, source.width * source.item_size
-    ids_step, weights_step = top_k * slots.item_size, top_k * factors.item_size
-    pointer = fw.pointer
+
+    def steps_at(out: int, scratch: int, x: int, ids: int, weights: int, *matrices: int) -> list[Step]:
+        address = dict(zip(("gate_up", "down", *extras), matrices, strict=True))
+
+        def projection(name: str) -> tuple[int, int, int, int]:
+            scale, bias = f"{name}_scale", f"{name}_bias"
+            return address[name], address.get(scale, 0), address.get(bias, 0), extras[bias].tag if bias in extras else 0
+
+        steps = []
+        for first in range(0, tokens, size):
+            pointers = Pointers(
+                x + first * source.stride_bytes,
+                (ids + first * top_k * slots.item_size, slots.tag),
+                (weights + first * top_k * factors.item_size, factors.tag),
+                projection("gate_up"),
+                projection("down"),
+                out + first * source.width * source.item_size,
+                scratch,
+            )
+            steps += (whole if first + size <= tokens else last).steps(pointers)
+        return steps
+
+    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of}
+    readers |= {f"weights.{name}": extras[name].of if name in extras else unchanged for name in w.tensors()}
+    operands_of, copies = operator.attrgetter(*readers), any(of is not unchanged for of in readers.values())
+    new_out, pointer = fw.allocator((tokens, source.width), source.dtype, call.x), fw.pointer
+    new_scratch = fw.allocator((max(whole.scratch_bytes, last.scratch_bytes),), "uint8", call.x)
 
     def run(call: ExpertsCall) -> Tensor:
-        w = call.weights
-        x, ids, weights = source.of(call.x), slots.of(call.ids), factors.of(call.routing_weights)
-        up_scale, up_bias = up_scales.of(w.gate_up_scale), up_biases.of(w.gate_up_bias)
-        down_scale, down_bias = down_scales.of(w.down_scale), down_biases.of(w.down_bias)
-        out = call.out if writes_out else fw.empty(shape, source.dtype, x)
-        scratch, stream = fw.empty(scratch_shape, "uint8", x), fw.stream(device)
-        for first, pipeline in chunks:
-            pointers = Pointers(
-                pointer(x) + first * x_step,
-                (pointer(ids) + first * ids_step, slots.tag),
-                (pointer(weights) + first * weights_step, factors.tag),
-                (pointer(w.gate_up), up_scales.pointer(up_scale), up_biases.pointer(up_bias), up_biases.tag),
-                (pointer(w.down), down_scales.pointer(down_scale), down_biases.pointer(down_bias), down_biases.tag),
-                pointer(out) + first * out_step,
-                pointer(scratch),
-            )
-            pipeline(stream, pointers)
+        operands = operands_of(call)
+        if copies:
+            operands = tuple(of(operand) for of, operand in zip(readers.values(), operands, strict=True))
+        out, scratch = call.out if writes_out else new_out(call.x), new_scratch(call.x)
+        enqueue(gpu, fw.stream(device), _remembered(steps_at, pointer(out), pointer(scratch), *map(pointer, operands)))
         return out
 
     return run

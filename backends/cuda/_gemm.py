@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _driver, _tiling
-from moe_hal.backends.cuda._driver import Gpu, TensorLayout
+from moe_hal.backends.cuda._driver import Gpu, Step, TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._program import Constants, Launch
 from moe_hal.backends.cuda._projection import Projection
@@ -12,7 +12,9 @@ from moe_hal.backends.cuda._sort import most_tiles, too_many_experts
 from moe_hal.backends.cuda._wgmma import wgmma_header
 
 ENGINES = ("wgmma", "mma", "simt")
-_PARAMS = "128s128sPPPqPPPPPPPI"
+_PARAMS = "128s128sPPPqPPPPPPPIi"
+# What each block prefetches while the sort runs, if experts have at least this many rows and so are likely in use.
+_PREFETCH_BYTES, _PREFETCH_FROM_ROWS = 128 << 10, 0.5
 
 
 def engine_objection(engine: str, gpu: Gpu, projection: Projection) -> str | None:
@@ -29,14 +31,6 @@ def engine_objection(engine: str, gpu: Gpu, projection: Projection) -> str | Non
     return projection.objection_to_vectors()
 
 
-def _weight_layout(projection: Projection) -> TensorLayout:
-    (experts, outputs, inputs), item = projection.sizes, projection.item_size
-    strides = (projection.row_stride * item, projection.strides[0] * item)
-    if projection.transposed:
-        return TensorLayout(item, (outputs, inputs, experts), strides, (64, 128 // item))
-    return TensorLayout(item, (inputs, outputs, experts), strides, (128 // item, 64))
-
-
 class Gemm:
     """Multiplies up to `rows` sorted rows. A down projection is given the gated one that it directly follows."""
 
@@ -46,6 +40,8 @@ class Gemm:
         choose = {"wgmma": _tiling.wgmma_tiling, "mma": _tiling.mma_tiling, "simt": _tiling.simt_tiling}[engine]
         tiling = choose(projection, rows / projection.experts)
         self.gpu, self.tile_rows, self.input_stride = gpu, tiling.tile_rows, input_stride
+        likely = rows >= _PREFETCH_FROM_ROWS * projection.experts
+        self.prefetch_steps = _PREFETCH_BYTES // tiling.weight_bytes if likely else 0
         self.weight_layout: TensorLayout | None = None
         self.input_layout: TensorLayout | None = None
 
@@ -63,15 +59,18 @@ class Gemm:
                 self.handover = {"LATE_TILES": ceil_div(jobs, weight_tiles), "SIGNALS": jobs * tiling.warpgroups}
             operands = projection.weight_dtype if projection.fp8 else projection.dtype
             generated["wgmma.cuh"] = wgmma_header(operands, tiling.tile_rows)
-            self.weight_layout = _weight_layout(projection)
+            self.weight_layout = projection.tensor_layout(128 // projection.item_size)
             if not tiling.gather:
                 item, strides = ITEM_SIZE[projection.dtype], (input_stride, input_stride * rows)
                 self.input_layout = TensorLayout(item, (projection.inputs, rows, 1), strides, (128 // item, 16))
-        constants |= {**self.handover, "SECOND": follows is not None, "SHARED_BYTES": shared}
-        self.launch = Launch(gpu, f"gemm_{engine}.cu:gemm", _PARAMS, constants, jobs, threads, shared, generated)
+        constants |= {**self.handover, "SECOND": follows is not None, "GRAIN": tiling.grain, "SHARED_BYTES": shared}
+        entry = f"gemm_{engine}{'_upright' * tiling.upright}.cu:gemm"
+        self.launch = Launch(gpu, entry, _PARAMS, constants, jobs, threads, shared, generated)
 
-    def __call__(self, stream: int, projection: tuple[int, ...], rows: int, *pointers: int) -> None:
+    def step(self, projection: tuple[int, ...], rows: int, *pointers: int) -> Step:
         """The arguments are the fields of gemm_params.cuh, from `projection` to `output_scales`."""
         weight_map = _driver.tensor_map(self.gpu, self.weight_layout, projection[0]) if self.weight_layout else b""
         input_map = _driver.tensor_map(self.gpu, self.input_layout, rows) if self.input_layout else b""
-        self.launch.run(stream, weight_map, input_map, *projection, rows, *pointers, self.input_stride)
+        return self.launch.step(
+            weight_map, input_map, *projection, rows, *pointers, self.input_stride, self.prefetch_steps
+        )

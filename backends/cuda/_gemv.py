@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from moe_hal._frameworks import ITEM_SIZE
 from moe_hal._tensor_checks import FP8_BLOCK
-from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda import _driver
+from moe_hal.backends.cuda._driver import Gpu, Step, TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._pipeline import Pointers, Problem
 from moe_hal.backends.cuda._program import Launch
@@ -16,6 +17,8 @@ _PARAMS = "PPPqPqPqPqP"
 _MAX_TOKENS = 4
 # Each slot reads its expert's weights for itself. Past this many repeated bytes, sorting is cheaper.
 _MAX_REPEATED_BYTES = 12 << 20
+_COLUMN_STAGE_BYTES = 128 * 128
+_SECONDS_IN_FLIGHT = 1.88e-6
 
 
 def gemv_objection(gpu: Gpu, projection: Projection, tokens: int, top_k: int) -> str | None:
@@ -39,32 +42,50 @@ def _row_tuning(projection: Projection, slots: int) -> dict[str, int]:
     return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
-def _column_tuning(projection: Projection, slots: int) -> dict[str, int]:
-    lanes, threads = (16 if projection.gated else 8), 256
-    passes = ceil_div(slots * projection.inputs * lanes, threads)
-    split = min(8, 1 << (ceil_div(passes, 16) - 1).bit_length())
-    return {"THREADS": threads, "LOADS": 16, "LANES": lanes, "SPLIT": split, "BLOCKS_PER_SM": 2}
+def _column_tuning(gpu: Gpu, projection: Projection, slots: int, sums: int) -> dict[str, int]:
+    panels = 4 if projection.gated else 1
+    strips, stage_inputs = sums * ceil_div(projection.outputs, 64 * panels), 128 // panels
+    # About a block for each SM, and between them just enough loads in flight: with more, some blocks fall behind.
+    split = min(max(int(gpu.sm_count / strips + 0.5), 1), 8, slots * ceil_div(projection.inputs, stage_inputs))
+    stages = round(gpu.bandwidth * _SECONDS_IN_FLIGHT / (strips * split * _COLUMN_STAGE_BYTES))
+    lead, ahead = (4, 0) if projection.gated else (0, 4)
+    ring = {"STAGES": min(max(stages, 2), 6), "STAGE_INPUTS": stage_inputs, "LEAD": lead, "AHEAD": ahead}
+    return {"THREADS": 128, "PANELS": panels, "SPLIT": split, **ring}
 
 
-def _launch(problem: Problem, projection: Projection) -> Launch:
-    slots, blocks = (1, problem.tokens * problem.top_k) if projection.gated else (problem.top_k, problem.tokens)
-    if projection.transposed:
-        source, tuning = "gemv_columns.cu", _column_tuning(projection, slots)
-        grid = (ceil_div(projection.outputs, 8 * tuning["LANES"]), blocks, tuning["SPLIT"])
-    else:
-        source, tuning = "gemv_rows.cu", _row_tuning(projection, slots)
-        grid = (ceil_div(projection.outputs, tuning["ROWS"]), blocks, 1)
-    constants = {**projection.constants(), **tuning, "TOP_K": problem.top_k}
-    return Launch(problem.gpu, f"{source}:gemv", _PARAMS, constants, grid, tuning["THREADS"])
+class _Gemv:
+    """One of the two launches. It makes `sums` result rows, each from `slots` slots."""
+
+    def __init__(self, problem: Problem, projection: Projection) -> None:
+        slots, sums = (1, problem.tokens * problem.top_k) if projection.gated else (problem.top_k, problem.tokens)
+        self.layout: TensorLayout | None = None
+        if projection.transposed:
+            source, params = "gemv_columns.cu", f"{_driver.TENSOR_MAP_BYTES}s{_PARAMS}"
+            tuning = _column_tuning(problem.gpu, projection, slots, sums)
+            grid = (ceil_div(projection.outputs, 64 * tuning["PANELS"]), sums, tuning["SPLIT"])
+            shared = tuning["STAGES"] * _COLUMN_STAGE_BYTES
+            self.layout = projection.tensor_layout(tuning["STAGE_INPUTS"])
+        else:
+            source, params, tuning = "gemv_rows.cu", _PARAMS, _row_tuning(projection, slots)
+            grid, shared = (ceil_div(projection.outputs, tuning["ROWS"]), sums, 1), 0
+        constants = {**projection.constants(), **tuning, "TOP_K": problem.top_k}
+        self.launch = Launch(problem.gpu, f"{source}:gemv", params, constants, grid, tuning["THREADS"], shared)
+
+    def step(self, *fields: int) -> Step:
+        """The fields of gemv.cuh's `Params`, which start with the weights."""
+        weight_map = [_driver.tensor_map(self.launch.gpu, self.layout, fields[0])] if self.layout else []
+        return self.launch.step(*weight_map, *fields)
 
 
 class GemvPipeline:
     def __init__(self, problem: Problem) -> None:
         self.x_stride, self.h_stride = problem.x_stride, problem.down.inputs
-        self.launches: Sequence[Launch] = [_launch(problem, problem.up), _launch(problem, problem.down)]
+        self.up, self.down = _Gemv(problem, problem.up), _Gemv(problem, problem.down)
+        self.launches: Sequence[Launch] = [self.up.launch, self.down.launch]
         self.scratch_bytes = problem.tokens * problem.top_k * self.h_stride * ITEM_SIZE[problem.up.dtype]
 
-    def __call__(self, stream: int, p: Pointers) -> None:
-        up, down = self.launches
-        up.run(stream, *p.up, p.x, self.x_stride, *p.ids, *p.routing_weights, p.scratch)
-        down.run(stream, *p.down, p.scratch, self.h_stride, *p.ids, *p.routing_weights, p.out)
+    def steps(self, p: Pointers) -> list[Step]:
+        return [
+            self.up.step(*p.up, p.x, self.x_stride, *p.ids, *p.routing_weights, p.scratch),
+            self.down.step(*p.down, p.scratch, self.h_stride, *p.ids, *p.routing_weights, p.out),
+        ]

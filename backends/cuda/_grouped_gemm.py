@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 
+from moe_hal._backend import Runner
 from moe_hal.backends.cuda import _row_launches
-from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda._driver import Gpu, enqueue
 from moe_hal.backends.cuda._gemm import ENGINES, Gemm, engine_objection
-from moe_hal.backends.cuda._operands import MAX_SPAN_BYTES, Packed, Rows, Runner, Scratch, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._operands import MAX_SPAN_BYTES, Packed, Rows, Scratch, cuda_kernel, gpu_of, vector_width
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._projection import projection_of
 from moe_hal.backends.cuda._sort import ScheduleOffsets, schedule_bytes
@@ -28,8 +29,7 @@ def _prepare(engine: str, call: GroupedGemmCall) -> Runner:
 
     gemm = Gemm(gpu, engine, projection, count, inputs if projection.fp8 else source.stride_bytes)
     schedule = ScheduleOffsets(gpu, experts, count, gemm.tile_rows)
-    vector = 16 // source.item_size if outputs * source.item_size % 16 == 0 else 1
-    zero = _row_launches.zero_unused_rows(gpu, dtype, count, outputs, vector)
+    zero = _row_launches.zero_unused_rows(gpu, dtype, count, outputs, vector_width(source.item_size, outputs))
     quantize = _row_launches.quantize(gpu, dtype, count, inputs, call.power_of_two_scales)
     load([schedule.launch, zero, gemm.launch, *([quantize] if projection.fp8 else [])])
 
@@ -42,14 +42,17 @@ def _prepare(engine: str, call: GroupedGemmCall) -> Runner:
         rows, offsets = source.of(call.rows), starts.of(call.offsets)
         bias, scale = biases.of(call.bias), scales.of(call.scale)
         out, scratch = fw.empty((count, outputs), dtype, rows), fw.empty((layout.size,), "uint8", rows)
-        stream, base, operand = fw.stream(device), fw.pointer(scratch), fw.pointer(rows)
-        schedule(stream, fw.pointer(offsets), starts.tag, base + bounds_at, base + schedule_at)
-        zero.run(stream, 0, 0, 0, base + bounds_at, fw.pointer(out), count)
+        base, operand = fw.pointer(scratch), fw.pointer(rows)
+        steps = [
+            schedule.step(fw.pointer(offsets), starts.tag, base + bounds_at, base + schedule_at),
+            zero.step(0, 0, 0, base + bounds_at, fw.pointer(out), count),
+        ]
         if projection.fp8:
-            quantize.run(stream, operand, source.stride, base + fp8_at, base + fp8_scales_at, count)
+            steps.append(quantize.step(operand, source.stride, 0, 0, base + fp8_at, base + fp8_scales_at, count))
             operand = base + fp8_at
         weights = fw.pointer(call.weights), scales.pointer(scale), biases.pointer(bias), biases.tag
-        gemm(stream, weights, operand, base + fp8_scales_at, 0, 0, base + schedule_at, fw.pointer(out), 0)
+        steps.append(gemm.step(weights, operand, base + fp8_scales_at, 0, 0, base + schedule_at, fw.pointer(out), 0))
+        enqueue(gpu, fw.stream(device), steps)
         return out
 
     return run

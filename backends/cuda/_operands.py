@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from moe_hal._backend import Runner
 from moe_hal._calls import Call, lead_tensor
 from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _driver
 from moe_hal.backends.cuda._driver import Gpu
 from moe_hal.plugin import Framework, Kernel, KernelUnavailable, Tensor
-
-Runner = Callable[[Any], Any]
 
 MAX_SPAN_BYTES = 1 << 36  # a gather counts 16-byte vectors in 32 bits
 FLOAT_KINDS = {"float32": 0, "bfloat16": 1, "float16": 2, "float64": 3}  # Floats::Kind
@@ -41,7 +40,12 @@ def cuda_kernel(
     return Kernel(op, name, objection=full_objection, prepare=prepare, frameworks=("paddle", "torch"))
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
+def vector_width(item_size: int, width: int) -> int:
+    """The elements that a thread can move at once, in aligned rows of `width`."""
+    return 16 // item_size if width * item_size % 16 == 0 else 1
+
+
+def unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -57,7 +61,7 @@ class Rows:
         self.item_size = ITEM_SIZE[self.dtype]
         self.width, self.stride = int(width), int(stride if count > 1 else width)
         self.aligned = (fw.pointer(tensor) | self.stride_bytes) % 16 == 0
-        self.of: Callable[[Tensor], Tensor] = _unchanged
+        self.of: Callable[[Tensor], Tensor] = unchanged
         too_sparse = self.stride > width and (self.stride_bytes >> 32 or count * self.stride_bytes > MAX_SPAN_BYTES)
         if step != 1 or self.stride < width or too_sparse or (must_align and not self.aligned):
             self.of, self.stride = fw.clone, self.width
@@ -68,8 +72,7 @@ class Rows:
         return self.stride * self.item_size
 
     def vector(self, width: int) -> int:
-        """The elements that a thread can move at once, where `width` elements follow each other."""
-        return 16 // self.item_size if self.aligned and width * self.item_size % 16 == 0 else 1
+        return vector_width(self.item_size, width) if self.aligned else 1
 
 
 class Packed:
@@ -79,7 +82,7 @@ class Packed:
         dtype = "float32" if tensor is None else fw.dtype(tensor)
         self.item_size = ITEM_SIZE[dtype]
         self.tag = FLOAT_KINDS.get(dtype, self.item_size)
-        self.of: Callable[[Tensor], Tensor] = _unchanged if tensor is None or fw.is_contiguous(tensor) else fw.clone
+        self.of: Callable[[Tensor], Tensor] = unchanged if tensor is None or fw.is_contiguous(tensor) else fw.clone
         self.pointer: Callable[[Tensor], int] = (lambda _: 0) if tensor is None else fw.pointer
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from moe_hal._backend import Runner
 from moe_hal._config import Permuted
 from moe_hal.backends.cuda import _row_launches
-from moe_hal.backends.cuda._operands import Packed, Rows, Runner, Scratch, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._driver import enqueue
+from moe_hal.backends.cuda._operands import Packed, Rows, Scratch, cuda_kernel, gpu_of
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._sort import Sort, too_many_experts
 from moe_hal.plugin import PermuteCall, SwigluCall, Tensor, UnpermuteCall
@@ -21,27 +23,17 @@ def _prepare_permute(call: PermuteCall) -> Runner:
     counts_at, tokens_at = layout.take(sort.counts_bytes), layout.take(4 * count)
 
     def run(call: PermuteCall) -> Permuted:
-        x, ids, stream = source.of(call.x), slots.of(call.ids), fw.stream(device)
+        x, ids = source.of(call.x), slots.of(call.ids)
         rows = fw.empty((count, source.width), source.dtype, x)
         offsets, row_of = fw.empty((experts + 1,), "int32", x), fw.empty((tokens, top_k), "int32", x)
         scratch = fw.empty((layout.size,), "uint8", x)
         base, starts = fw.pointer(scratch), fw.pointer(offsets)
-        sort(
-            stream,
-            fw.pointer(ids),
-            slots.tag,
-            0,
-            0,
-            base + counts_at,
-            fw.pointer(row_of),
-            base + tokens_at,
-            0,
-            starts,
-            0,
-        )
-        gather.run(
-            stream, fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count
-        )
+        outputs = fw.pointer(row_of), base + tokens_at, 0, starts, 0
+        steps = [
+            *sort.steps((fw.pointer(ids), slots.tag), (0, 0), base + counts_at, *outputs),
+            gather.step(fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count),
+        ]
+        enqueue(gpu, fw.stream(device), steps)
         return Permuted(rows, offsets, row_of)
 
     return run
@@ -58,9 +50,8 @@ def _prepare_swiglu(call: SwigluCall) -> Runner:
     def run(call: SwigluCall) -> Tensor:
         x, row_scale = source.of(call.x), scale.of(call.row_scale)
         out = fw.empty((count, width), source.dtype, x)
-        launch.run(
-            fw.stream(device), fw.pointer(x), source.stride, scale.pointer(row_scale), scale.tag, fw.pointer(out), count
-        )
+        step = launch.step(fw.pointer(x), source.stride, scale.pointer(row_scale), scale.tag, fw.pointer(out), count)
+        enqueue(launch.gpu, fw.stream(device), [step])
         return out
 
     return run
@@ -77,11 +68,11 @@ def _prepare_unpermute(call: UnpermuteCall) -> Runner:
     def run(call: UnpermuteCall) -> Tensor:
         rows, row_of, weights = source.of(call.rows), places.of(call.row_of), factors.of(call.weights)
         out = fw.empty((tokens, width), source.dtype, rows)
-        launch.run(
-            fw.stream(device),
+        step = launch.step(
             *(fw.pointer(rows), source.stride, fw.pointer(row_of), places.tag),
-            *(factors.pointer(weights), factors.tag, fw.pointer(out), count, tokens),
+            *(factors.pointer(weights), factors.tag, fw.pointer(out), count, tokens, False),
         )
+        enqueue(launch.gpu, fw.stream(device), [step])
         return out
 
     return run

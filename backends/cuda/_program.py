@@ -11,7 +11,7 @@ from importlib import resources
 
 from moe_hal._cache import cached_build
 from moe_hal.backends.cuda import _driver, _nvrtc
-from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda._driver import Gpu, Step
 from moe_hal.plugin import KernelUnavailable
 
 Constants = Mapping[str, int | float | str]
@@ -52,9 +52,9 @@ def _sources() -> dict[str, str]:
 
 
 class Launch:
-    """One kernel on one grid. After `load`, `run` enqueues it, given a stream and the fields of its `Params`."""
+    """One kernel on one grid. After `load`, `step` takes the fields of its `Params`."""
 
-    run: Callable[..., None]
+    step: Callable[..., Step]
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ def cubin_of(program: Program, architecture: str) -> bytes:
 
 
 def load(launches: Iterable[Launch]) -> None:
-    """Make `launches` ready to run. Whatever is not yet compiled is compiled side by side."""
+    """Make `launches` ready for use. Whatever is not yet compiled is compiled side by side."""
     launches = list(launches)
     missing = {(launch.gpu, launch.program) for launch in launches} - _modules.keys()
     if missing:
@@ -105,7 +105,7 @@ def load(launches: Iterable[Launch]) -> None:
         if isinstance(module, str):
             raise KernelUnavailable(module)
         function = _find_function(launch.gpu, module, launch.name, launch.shape[-1])
-        launch.run = _driver.launcher(launch.gpu, function, launch.shape, launch.params)
+        launch.step = _driver.step_maker(launch.gpu, function, launch.shape, launch.params)
 
 
 def forget_modules() -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from moe_hal._config import Activation
 from moe_hal._frameworks import ITEM_SIZE
 from moe_hal._tensor_checks import FP8_BLOCK
+from moe_hal.backends.cuda._driver import TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._program import Constants
 from moe_hal.backends.cuda._row_launches import activation_constants
@@ -79,6 +80,14 @@ class Projection:
         if 1 not in self.strides[1:] or not self.starts_aligned or any(step % vector or step <= 0 for step in steps):
             return "the weights' rows are not contiguous and aligned to 16 bytes"
         return None
+
+    def tensor_layout(self, box_inputs: int) -> TensorLayout:
+        """For TMA, in boxes of 64 outputs."""
+        (experts, outputs, inputs), item = self.sizes, self.item_size
+        strides = (self.row_stride * item, self.strides[0] * item)
+        if self.transposed:
+            return TensorLayout(item, (outputs, inputs, experts), strides, (64, box_inputs))
+        return TensorLayout(item, (inputs, outputs, experts), strides, (box_inputs, 64))
 
     def constants(self) -> Constants:
         axes = ("EXPERT", "OUTPUT", "INPUT")

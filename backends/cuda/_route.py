@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 
+from moe_hal._backend import Runner
 from moe_hal._config import Routing
-from moe_hal.backends.cuda._driver import Gpu
-from moe_hal.backends.cuda._operands import Packed, Rows, Runner, ceil_div, cuda_kernel, gpu_of
+from moe_hal.backends.cuda._driver import Gpu, enqueue
+from moe_hal.backends.cuda._operands import Packed, Rows, ceil_div, cuda_kernel, gpu_of
 from moe_hal.backends.cuda._program import Launch, load
 from moe_hal.backends.cuda._sort import too_many_experts
 from moe_hal.plugin import RouteCall, scores_and_choice
@@ -73,6 +74,8 @@ def _prepare(call: RouteCall, scored: bool) -> Runner:
     load([launch])
     divisor = 0 if not config.renormalize else 1 if config.eps_mode == "add" else 2
     shape, tail = (tokens, config.top_k), (tokens, divisor, config.eps, config.scale)
+    new_weights, new_ids = (fw.allocator(shape, dtype, call.logits) for dtype in ("float32", "int32"))
+    gpu, pointer = launch.gpu, fw.pointer
 
     def run(call: RouteCall) -> Routing:
         if scored:
@@ -80,12 +83,9 @@ def _prepare(call: RouteCall, scored: bool) -> Runner:
         else:
             logits = choice = rows.of(call.logits)
         biases, replay_ids = bias.of(call.bias), replay.of(call.replay_ids)
-        weights, ids = fw.empty(shape, "float32", logits), fw.empty(shape, "int32", logits)
-        launch.run(
-            fw.stream(device),
-            *(fw.pointer(logits), stride, fw.pointer(choice), stride, bias.pointer(biases)),
-            *(replay.pointer(replay_ids), replay.tag, fw.pointer(weights), fw.pointer(ids), *tail),
-        )
+        weights, ids = new_weights(call.logits), new_ids(call.logits)
+        inputs = pointer(logits), stride, pointer(choice), stride, bias.pointer(biases), replay.pointer(replay_ids)
+        enqueue(gpu, fw.stream(device), (launch.step(*inputs, replay.tag, pointer(weights), pointer(ids), *tail),))
         return Routing(weights, ids)
 
     return run

@@ -35,7 +35,7 @@ def zero_unused_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int) -
 
 def unpermute(gpu: Gpu, dtype: str, tokens: int, width: int, vector: int, top_k: int, weighted: bool) -> Launch:
     entry, threads = "unpermute.cu:unpermute", tokens * width // vector
-    return _launch(gpu, entry, "PqPqPqPii", dtype, width, vector, threads, TOP_K=top_k, WEIGHTED=weighted)
+    return _launch(gpu, entry, "PqPqPqPiii", dtype, width, vector, threads, TOP_K=top_k, WEIGHTED=weighted)
 
 
 def swiglu(
@@ -45,9 +45,10 @@ def swiglu(
     return _launch(gpu, "swiglu.cu:swiglu", "PqPqPq", dtype, width, vector, rows * width // vector, **options)
 
 
-def quantize(gpu: Gpu, dtype: str, rows: int, width: int, power_of_two: bool) -> Launch:
+def quantize(gpu: Gpu, dtype: str, rows: int, width: int, power_of_two: bool, weighted_copies: int = 0) -> Launch:
     threads = rows * ceil_div(width, FP8_BLOCK) * FP8_BLOCK // 16
-    return _launch(gpu, "quantize.cu:quantize", "PqPPq", dtype, width, 16, threads, POWER_OF_TWO_SCALES=power_of_two)
+    options = {"POWER_OF_TWO_SCALES": power_of_two, "WEIGHTED_COPIES": weighted_copies}
+    return _launch(gpu, "quantize.cu:quantize", "PqPqPPq", dtype, width, 16, threads, **options)
 
 
 def fp8_scale_bytes(rows: int, width: int) -> int:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from moe_hal.backends.cuda._driver import Gpu
+from moe_hal.backends.cuda._driver import Gpu, Step
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._program import Launch
 
 MAX_EXPERTS = 1024  # each warp keeps a counter per expert in shared memory
 _MAX_BLOCKS = 64  # each block reads every block's counts
+_MAX_RECOUNTED = 12_288  # slots. On an H100 recounting is free at 8,192, and costs 11 us at 65,536
 _PARAMS = "PqPqPPPPPPiiiii"
 
 
@@ -34,21 +35,22 @@ def _launch(gpu: Gpu, name: str, experts: int, blocks: int) -> Launch:
 
 
 class Sort:
-    """Sorts `slots` slots. A few fit one block and one launch; more are counted first."""
+    """Sorts `slots` slots. Each block counts them all for itself, unless they are so many that a launch costs less."""
 
     def __init__(self, gpu: Gpu, experts: int, slots: int, top_k: int, alignment: int = 1, tile_rows: int = 1) -> None:
         threads = _threads(experts)
         blocks = 1 if slots <= 3 * threads else min(_MAX_BLOCKS, ceil_div(slots, threads))
         per_lane = ceil_div(slots, blocks * threads)
         blocks = ceil_div(slots, per_lane * threads)
-        self.launches = [_launch(gpu, name, experts, blocks) for name in ("count_slots", "place_slots")[blocks == 1 :]]
-        self.counts_bytes = 4 * blocks * experts
+        names = ["place_slots"] if slots <= _MAX_RECOUNTED else ["count_slots", "place_slots"]
+        self.launches = [_launch(gpu, name, experts, blocks) for name in names]
+        self.counts_bytes = 4 * blocks * experts * (len(names) - 1)
         self._tail = slots, 32 * per_lane, top_k, alignment, tile_rows
 
-    def __call__(self, stream: int, *pointers: int) -> None:
-        """`pointers` are the fields of sort.cu's `Params`, from `ids` to `schedule`."""
-        for launch in self.launches:
-            launch.run(stream, *pointers, *self._tail)
+    def steps(self, ids: tuple[int, int], weights: tuple[int, int], counts: int, *outputs: int) -> list[Step]:
+        """The arguments are the fields of sort.cu's `Params`, from `ids` to `schedule`."""
+        fields = *ids, *weights, counts if self.counts_bytes else 0, *outputs, *self._tail
+        return [launch.step(*fields) for launch in self.launches]
 
 
 class ScheduleOffsets:
@@ -58,5 +60,5 @@ class ScheduleOffsets:
         self.launch = _launch(gpu, "schedule_offsets", experts, min(_MAX_BLOCKS, ceil_div(rows, 16 * tile_rows)))
         self._tail = rows, 0, 1, 1, tile_rows
 
-    def __call__(self, stream: int, offsets: int, item_size: int, bounds: int, schedule: int) -> None:
-        self.launch.run(stream, offsets, item_size, 0, 0, 0, 0, 0, 0, bounds, schedule, *self._tail)
+    def step(self, offsets: int, item_size: int, bounds: int, schedule: int) -> Step:
+        return self.launch.step(offsets, item_size, 0, 0, 0, 0, 0, 0, bounds, schedule, *self._tail)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal.backends.cuda._projection import Projection
 
 _HOPPER_SHARED = 227 * 1024  # an SM's, all of which goes to one block
@@ -20,19 +21,35 @@ class Tiling:
     stages: int = 0
     gather: bool = True
     overlap_steps: bool = True
+    upright: bool = False  # tokens are the instruction's rows
+
+    @property
+    def grain(self) -> int:
+        return 64 if self.upright else 16
+
+    @property
+    def weight_bytes(self) -> int:
+        """In a stage."""
+        return self.slabs * self.warpgroups * 128 * 128
 
     def stage_bytes(self, projection: Projection) -> int:
         per_token = 256 if projection.int8 else 132 if projection.fp8 else 128
-        return self.slabs * (self.warpgroups * 128 * 128 + self.tile_rows * per_token + 64 * projection.fp8)
+        return self.weight_bytes + self.slabs * (self.tile_rows * per_token + 64 * projection.fp8)
 
     def hopper_shared_bytes(self, projection: Projection) -> int:
-        epilogue, rings = self.warpgroups * 2 * 16 * 144, 16 * self.stages + 64
+        epilogue, rings = self.warpgroups * (4 if self.upright else 2) * 16 * 144, 16 * self.stages + 192
         return self.stages * self.stage_bytes(projection) + epilogue + rings
 
 
 def _fill_stages(tiling: Tiling, projection: Projection) -> Tiling:
     room = _HOPPER_SHARED - tiling.hopper_shared_bytes(projection)
     return replace(tiling, stages=room // (tiling.stage_bytes(projection) + 16))
+
+
+def _can_stand_upright(projection: Projection) -> bool:
+    """Whether csrc/cuda/gemm_wgmma_upright.cu can serve it."""
+    whole_blocks = not projection.gated or (not projection.interleaved and projection.channels % FP8_BLOCK == 0)
+    return projection.fp8 and not projection.transposed and whole_blocks
 
 
 def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
@@ -47,7 +64,7 @@ def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
     elif rows_per_expert <= 100 and projection.item_size == 2:
         tiling = Tiling(128, 1)
     else:
-        tiling = Tiling(128 if projection.item_size == 1 else 176, 2)
+        tiling = Tiling(128 if projection.item_size == 1 else 176, 2, upright=_can_stand_upright(projection))
     return _fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
 
 

@@ -28,8 +28,8 @@ class Epilogue {
     const u32 piece = buffers + current + seat.warpgroup % TEAM * 128;
     if constexpr (__CUDA_ARCH__ >= 900 && !Seat::PAIRED && !(GATED && INTERLEAVED)) {
       const int token = seat.lane % 8 + seat.lane / 16 * 8, first_channel = 16 * seat.warp + seat.lane / 8 % 2 * 8;
-      store_matrices_transposed(piece + token * PIECE_PITCH + 2 * first_channel, pack_pair<T>(v[0], v[1]),
-                                pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7]));
+      store_matrices<true>(piece + token * PIECE_PITCH + 2 * first_channel, pack_pair<T>(v[0], v[1]),
+                           pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7]));
     } else {
       UNROLL for (int i = 0; i < 8; ++i) {
         const int token = i / 4 * 8 + seat.column() + i % 2;

@@ -13,14 +13,6 @@ INLINE u32 widen_int8_pair(u32 bytes) {
     return subtract_pairs<T>(mask_and_flip(bytes, 0x00ff00ff, 0x64806480), 0x64806480);
 }
 
-INLINE void load_16_bit_fragment(u32 block, const Seat& seat, int k, u32 (&a)[4]) {
-  const int row = seat.lane % 8, far_rows = seat.lane / 8 % 2, far_inputs = seat.lane / 16;
-  if constexpr (TRANSPOSED)
-    load_matrices<true>(block + swizzle_128(16 * k + 8 * far_inputs + row, 2 * seat.warp + far_rows), a);
-  else
-    load_matrices<false>(block + swizzle_128(16 * seat.warp + 8 * far_rows + row, 2 * k + far_inputs), a);
-}
-
 // Fragments k and k + 1, for an even k.
 INLINE void load_int8_fragments(u32 block, const Seat& seat, int k, u32 (*a)[4]) {
   if constexpr (TRANSPOSED) {

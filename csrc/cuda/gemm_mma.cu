@@ -27,7 +27,8 @@ INLINE void multiply_stage(const Job& job, const Seat& seat, u32 stage, Accumula
     UNROLL for (int block = 0; block < 2; ++block) {
       const u32 weights = block_address(stage, 0, seat.warpgroup, block);
       if constexpr (INT8) load_int8_fragments(weights, seat, k, a[block]);
-      UNROLL for (int i = 0; !INT8 && i < 2; ++i) load_16_bit_fragment(weights, seat, k + i, a[block][i]);
+      UNROLL for (int i = 0; !INT8 && i < 2; ++i)
+        load_16_bit_fragment<TRANSPOSED>(weights, seat.warp, seat.lane, k + i, a[block][i]);
     }
     UNROLL for (int first = 0; first < TILE_ROWS; first += 32) {
       if (first >= job.rows) break;
@@ -48,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
   static_assert(TILE_ROWS % 32 == 0);
   extern __shared__ __align__(1024) char shared_memory[];
   follow_previous_kernel();
-  const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, p.schedule->tiles, blockIdx.x);
+  const Job job = find_job<TILE_ROWS, GRAIN, WEIGHT_TILES>(p.schedule, p.schedule->tiles, blockIdx.x);
   if (job.rows == 0) return;
 
   const Seat seat = {int(threadIdx.x / 128), int(threadIdx.x / 32 % 4), int(threadIdx.x % 32)};

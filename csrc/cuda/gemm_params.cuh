@@ -15,6 +15,7 @@ struct Params {
   char* output;               // [sorted rows, CHANNELS]
   float* output_scales;       // a gated FP8 projection quantises its result for the next one
   u32 input_stride;           // in bytes
+  int prefetch_steps;         // see prefetch_likely_weights
 
   INLINE u32 input_row(int row) const { return GATED ? token_of_row[row] : row; }
 };

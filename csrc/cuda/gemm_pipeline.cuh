@@ -1,10 +1,10 @@
-// The producer half of the Hopper GEMM: one warp claims jobs and loads weights by TMA, and the rest of its
-// warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
+// The frame of the Hopper GEMMs, and their producer half: one warp claims jobs and loads weights by TMA, and the
+// rest of its warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
 //
 // Config: GATHER (tokens come by cp.async, not TMA), SECOND (the previous kernel is a GEMM on the same
 // schedule), LATE_TILES and SIGNALS (see Handover), SHARED_BYTES.
 #pragma once
-#include "gemm_epilogue.cuh"
+#include "gemm_tile.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
 constexpr int JOB_SLOTS = 2;
@@ -12,10 +12,9 @@ constexpr int HANDOVER_BARRIER = 3, TURN_BARRIER = 5;  // one of each per warpgr
 constexpr int SLAB_SCALE_BYTES = FP8 ? (TILE_ROWS + 16) * 4 : 0;  // the tokens', then the weights'
 static_assert(GATHER || !FP8, "token scales come with the gather");
 
-constexpr int EPILOGUE_AT = STAGES * STAGE_BYTES, SCALES_AT = EPILOGUE_AT + EPILOGUE_BYTES;
-constexpr int JOBS_AT = SCALES_AT + STAGES * SLABS * SLAB_SCALE_BYTES;
+constexpr int SCALES_AT = STAGES * STAGE_BYTES, JOBS_AT = SCALES_AT + STAGES * SLABS * SLAB_SCALE_BYTES;
 constexpr int STAGE_BARRIERS_AT = JOBS_AT + JOB_SLOTS * sizeof(Job), JOB_BARRIERS_AT = STAGE_BARRIERS_AT + 16 * STAGES;
-static_assert(JOB_BARRIERS_AT + 16 * JOB_SLOTS <= SHARED_BYTES);
+constexpr int EPILOGUE_AT = ceil_div(JOB_BARRIERS_AT + 16 * JOB_SLOTS, 128) * 128;  // the rest is the consumers'
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -107,11 +106,31 @@ struct Handover {
   }
 };
 
+// Gives `visit` each weight box of a step: its offset in the stage, and its three coordinates.
+template <class Visit> INLINE void for_each_weight_box(const Job& job, int step, Visit visit) {
+  UNROLL for (int i = 0; i < 2 * WARPGROUPS * SLABS; ++i) {
+    const int slab = i % SLABS, warpgroup = i / SLABS % WARPGROUPS, block = i / SLABS / WARPGROUPS;
+    const int input = (step * SLABS + slab) * SLAB_INPUTS, output = first_output(job, warpgroup, block);
+    visit(block_address(0, slab, warpgroup, block), TRANSPOSED ? output : input, TRANSPOSED ? input : output,
+          job.expert);
+  }
+}
+
+// Memory is idle while the sort runs. The first experts are likely to be in use, so their weights start for L2.
+INLINE void prefetch_likely_weights(const Params& p) {
+  const Job guess = {0, 0, int(blockIdx.x % WEIGHT_TILES), short(blockIdx.x / WEIGHT_TILES)};
+  NO_UNROLL for (int step = 0; step < min(p.prefetch_steps, STEPS); ++step)
+    for_each_weight_box(guess, step, [&](u32, int c0, int c1, int c2) { tma_prefetch(p.weight_map, c0, c1, c2); });
+}
+
 // One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
 INLINE void load_weights(const Params& p) {
   tma_prefetch_map(p.weight_map);
   // The second GEMM's schedule and weights are ready before the first GEMM ends.
-  if constexpr (!SECOND) wait_for_previous_kernel();
+  if constexpr (!SECOND) {
+    prefetch_likely_weights(p);
+    wait_for_previous_kernel();
+  }
   let_next_kernel_start();
 
   constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
@@ -120,7 +139,7 @@ INLINE void load_weights(const Params& p) {
   JobRing jobs;
   StageRing ring;
   for (u32 claimed = blockIdx.x - gridDim.x;;) {  // the first round's jobs need no claim
-    const Job job = find_job<TILE_ROWS, WEIGHT_TILES, LATE_TILES>(p.schedule, tiles, gridDim.x + claimed);
+    const Job job = find_job<TILE_ROWS, GRAIN, WEIGHT_TILES, LATE_TILES>(p.schedule, tiles, gridDim.x + claimed);
     jobs.put(job);
     if (job.rows == 0) return;
     const u64 policy = job.alone ? l2_policy<true>() : l2_policy<false>();
@@ -128,14 +147,23 @@ INLINE void load_weights(const Params& p) {
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
-      UNROLL for (int i = 0; i < 2 * WARPGROUPS * SLABS; ++i) {
-        const int slab = i % SLABS, warpgroup = i / SLABS % WARPGROUPS, block = i / SLABS / WARPGROUPS;
-        const int input = (step * SLABS + slab) * SLAB_INPUTS, output = first_output(job, warpgroup, block);
-        tma_load(block_address(ring.stage(), slab, warpgroup, block), p.weight_map, ring.full(),
-                 TRANSPOSED ? output : input, TRANSPOSED ? input : output, job.expert, policy);
-      }
+      for_each_weight_box(job, step, [&](u32 offset, int c0, int c1, int c2) {
+        tma_load(ring.stage() + offset, p.weight_map, ring.full(), c0, c1, c2, policy);
+      });
     }
     if constexpr (!CLAIM_EARLY) claimed = claim();
+  }
+}
+
+// A token loader's loop. `load` takes a job, and the ring in which it must fill that job's STEPS stages.
+template <class Load> INLINE void load_each_job(const Params& p, Load load) {
+  JobRing jobs;
+  StageRing ring;
+  for (Handover handover;;) {
+    const Job job = jobs.take();
+    handover.wait_for_input(p, job);
+    if (job.rows == 0) break;
+    load(job, ring);
   }
 }
 
@@ -144,12 +172,7 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
   constexpr int THREADS = TOKEN_WARPS * 32, SCALE_PASSES = ceil_div(TILE_ROWS, THREADS);
   constexpr int SCALES_PER_ROW = ceil_div(INPUTS, FP8_BLOCK);
   TokenGather<THREADS> gather{thread};
-  JobRing jobs;
-  StageRing ring;
-  for (Handover handover;;) {
-    const Job job = jobs.take();
-    handover.wait_for_input(p, job);
-    if (job.rows == 0) break;
+  load_each_job(p, [&](const Job& job, StageRing& ring) {
     gather.start(p, job);
     u32 scale_row[SCALE_PASSES];
     UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
@@ -174,19 +197,14 @@ INLINE void gather_tokens(const Params& p, u32 thread) {
       }
       barrier_arrive_after_copies(ring.full());
     }
-  }
+  });
   wait_for_all_copies();
 }
 
 // One warp, for rows that are already in order: a box for each GRAIN of them.
 INLINE void load_sorted_tokens(const Params& p) {
   const u64 policy = l2_policy<false>();
-  JobRing jobs;
-  StageRing ring;
-  for (Handover handover;;) {
-    const Job job = jobs.take();
-    handover.wait_for_input(p, job);
-    if (job.rows == 0) break;
+  load_each_job(p, [&](const Job& job, StageRing& ring) {
     const int boxes = ceil_div(job.rows, GRAIN);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
@@ -200,7 +218,7 @@ INLINE void load_sorted_tokens(const Params& p) {
       }
       __syncwarp();
     }
-  }
+  });
 }
 
 INLINE void produce(const Params& p, int warp, int lane) {
@@ -210,5 +228,36 @@ INLINE void produce(const Params& p, int warp, int lane) {
     if constexpr (!GATHER) tma_prefetch_map(p.input_map);
     if constexpr (GATHER) gather_tokens(p, (warp - 1) * 32 + lane);
     else load_sorted_tokens(p);
+  }
+}
+
+// Wide tiles need more registers than an even share, and the producers need few.
+constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+constexpr int BLOCK_THREADS = (WARPGROUPS + 1) * 128;
+
+// The whole of a kernel. `consume` takes a `Seat`.
+template <class Consume> INLINE void produce_and_consume(const Params& p, Consume consume) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) init_rings();
+  __syncthreads();
+  if (warp < 4) {
+    if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+    produce(p, warp, lane);
+  } else {
+    if constexpr (SHIFT_REGISTERS) take_registers<CONSUMER_REGISTERS>();
+    consume(Seat{warp / 4 - 1, warp % 4, lane});
+  }
+}
+
+// A consumer's loop. `work` takes a job, and the ring from which it must drain that job's STEPS stages.
+template <class Work> INLINE void consume_each_job(const Params& p, const Seat& seat, Work work) {
+  JobRing jobs;
+  StageRing ring;
+  for (Handover handover;;) {
+    const Job job = jobs.take();
+    handover.report(p, job, seat);
+    if (job.rows == 0) break;
+    work(job, ring);
   }
 }

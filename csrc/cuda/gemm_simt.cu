@@ -53,7 +53,7 @@ INLINE void store_results(const Params& p, const Job& job, const float (&acc)[TO
 extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant__ Params p) {
   __shared__ __align__(16) float weights[DEPTH][128 + 4], tokens[DEPTH][TILE_ROWS + 4];
   follow_previous_kernel();
-  const Job job = find_job<TILE_ROWS, WEIGHT_TILES>(p.schedule, p.schedule->tiles, blockIdx.x);
+  const Job job = find_job<TILE_ROWS, GRAIN, WEIGHT_TILES>(p.schedule, p.schedule->tiles, blockIdx.x);
   if (job.rows == 0) return;
 
   const T* rows[TOKENS];

@@ -7,35 +7,31 @@
 // A warpgroup has two blocks of 64 weight rows: the gate and up rows of 64 channels, or 128 rows in a run.
 // A slab is 128 bytes of each of those rows, and a pipeline stage is SLABS slabs with the matching tokens.
 //
-// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), SLABS, STAGES.
+// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), GRAIN (see find_job), SLABS, STAGES.
 #pragma once
 #include "gemm_params.cuh"
 #include "ptx_matrix.cuh"
 
 using Input = Either<FP8, e4m3, T>::type;
-constexpr bool TRANSPOSED = INPUT_STRIDE != 1;  // outputs, not inputs, are contiguous
 constexpr int SLAB_INPUTS = 128 / sizeof(W), STAGE_INPUTS = SLABS * SLAB_INPUTS;
 constexpr int STEPS = ceil_div(INPUTS, STAGE_INPUTS);
 constexpr int WEIGHT_TILES = ceil_div(OUTPUTS, 128 * WARPGROUPS);
 
-// A stage holds weight blocks [SLABS][WARPGROUPS][2], then token panels of 128 bytes a row.
+// A stage holds each slab's weight blocks in the order of their outputs, then token panels of 128 bytes a row.
 constexpr int BLOCK_BYTES = 64 * 128, WEIGHT_BYTES = SLABS * WARPGROUPS * 2 * BLOCK_BYTES;
 constexpr int PANELS_PER_SLAB = sizeof(Input) / sizeof(W), PANELS = SLABS * PANELS_PER_SLAB;
 constexpr int PANEL_BYTES = TILE_ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + PANELS * PANEL_BYTES;
 
 INLINE u32 block_address(u32 stage, int slab, int warpgroup, int block) {
-  return stage + ((slab * WARPGROUPS + warpgroup) * 2 + block) * BLOCK_BYTES;
+  const int place = IN_HALVES ? block * WARPGROUPS + warpgroup : warpgroup * 2 + block;
+  return stage + (slab * WARPGROUPS * 2 + place) * BLOCK_BYTES;
 }
 
 INLINE u32 panel_address(u32 stage, int panel) { return stage + WEIGHT_BYTES + panel * PANEL_BYTES; }
 
-// Where TMA's swizzles put a row's 16-byte chunk. Only transposed 8-bit blocks have 64-byte rows.
-INLINE u32 swizzle_128(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
-INLINE u32 swizzle_64(u32 row, u32 chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
-
 INLINE int first_output(const Job& job, int warpgroup, int block) {
   const int index = job.weight_tile * WARPGROUPS + warpgroup;
-  return GATED && !INTERLEAVED ? block * CHANNELS + index * 64 : index * 128 + block * 64;
+  return IN_HALVES ? block * CHANNELS + index * 64 : index * 128 + block * 64;
 }
 
 // A thread's place in the accumulator layout that mma and wgmma share.

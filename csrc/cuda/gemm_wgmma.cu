@@ -1,5 +1,6 @@
 // The grouped GEMM for Hopper: persistent blocks, a producer warpgroup, and consumers that run wgmma at the
 // narrowest width that holds each job's tokens. Config: OVERLAP_STEPS.
+#include "gemm_epilogue.cuh"
 #include "gemm_fragments.cuh"
 #include "gemm_pipeline.cuh"
 #include "wgmma.cuh"
@@ -81,7 +82,7 @@ template <int N> INLINE void multiply_fp8(const Seat& seat, StageRing& ring, Acc
         }
         wgmma_commit();
         arrive_at(TURN_BARRIER + 1 - seat.warpgroup, 256);
-        const float scale = __uint_as_float(load_shared_word(ring.weight_scale(slab, seat, block)));
+        const float scale = load_shared_float(ring.weight_scale(slab, seat, block));
         float2 scales[N / 8];
         const auto load_scales = [&](int j) {
           const float2 of_tokens = load_shared_float2(ring.token_scales(slab) + 4 * (8 * j + seat.column()));
@@ -120,35 +121,17 @@ template <int N> INLINE void multiply(const Job& job, const Seat& seat, StageRin
   pin_registers<N / 2>(acc[1]);
 }
 
-INLINE void consume(const Params& p, const Seat& seat) {
-  Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
-  JobRing jobs;
-  StageRing ring;
-  if (FP8 && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
-  for (Handover handover;;) {
-    const Job job = jobs.take();
-    handover.report(p, job, seat);
-    if (job.rows == 0) break;
-    Accumulators acc;
-    multiply<TILE_ROWS>(job, seat, ring, acc);
-    epilogue.store(job, acc);
-  }
-  if (FP8 && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
-}
+static_assert(EPILOGUE_AT + EPILOGUE_BYTES <= SHARED_BYTES);
 
-// Wide tiles need more registers than an even share, and the producers need few.
-constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2;
-constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
-
-extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 1) void gemm(const __grid_constant__ Params p) {
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == 0) init_rings();
-  __syncthreads();
-  if (warp < 4) {
-    if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
-    produce(p, warp, lane);
-  } else {
-    if constexpr (SHIFT_REGISTERS) take_registers<CONSUMER_REGISTERS>();
-    consume(p, {warp / 4 - 1, warp % 4, lane});
-  }
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm(const __grid_constant__ Params p) {
+  produce_and_consume(p, [&](const Seat& seat) {
+    Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
+    if (FP8 && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
+    consume_each_job(p, seat, [&](const Job& job, StageRing& ring) {
+      Accumulators acc;
+      multiply<TILE_ROWS>(job, seat, ring, acc);
+      epilogue.store(job, acc);
+    });
+    if (FP8 && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
+  });
 }

@@ -2,9 +2,9 @@
 //
 // In the gated launch a block works for one slot. In the other it works for one token, and treats the token's
 // slots as one long dot product, which folds the combine into the down projection. That launch starts as the
-// first one drains, and has its weights in registers before its input is ready.
+// first one drains, and has loaded its first weights before its input is ready.
 //
-// Config: TOP_K, THREADS, BLOCKS_PER_SM, LOADS (16-byte loads that a thread keeps in flight).
+// Config: TOP_K, THREADS.
 #pragma once
 #include "projection.cuh"
 #include "ptx_memory.cuh"
@@ -17,7 +17,6 @@ struct Params {
   Floats routing_weights;
   T* output;  // [slots, CHANNELS] if gated, else [tokens, CHANNELS]
 };
-CHECK_PARAMS(Params);
 
 constexpr int SLOTS = GATED ? 1 : TOP_K;  // that a block sums over
 constexpr int WARPS = THREADS / 32, VECTOR = 16 / sizeof(W);
@@ -25,10 +24,8 @@ constexpr int WARPS = THREADS / 32, VECTOR = 16 / sizeof(W);
 // What a block needs to know of each of its slots.
 struct Slot { int expert; float weight; };
 
-// Starts the kernel and reads the block's slots. The weight is the one that multiplies a finished product.
+// The weight is the one that multiplies a finished product.
 INLINE void read_slots(const Params& p, Slot (&slots)[SLOTS]) {
-  if constexpr (GATED) wait_for_previous_kernel();
-  let_next_kernel_start();
   NO_UNROLL for (int k = threadIdx.x; k < SLOTS; k += THREADS) {
     const int slot = blockIdx.y * SLOTS + k;
     const bool weighted = GATED ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
@@ -38,9 +35,6 @@ INLINE void read_slots(const Params& p, Slot (&slots)[SLOTS]) {
   }
   __syncthreads();
 }
-
-// ptxas saves registers by moving each load down to its use, but it moves none past a barrier.
-INLINE void issue_loads_now() { __syncwarp(); }
 
 INLINE const T* input_of(const Params& p, int k) {
   return p.input + (GATED ? blockIdx.y / TOP_K : blockIdx.y * TOP_K + k) * p.input_stride;

@@ -1,73 +1,150 @@
-// The matrix-vector kernel for 16-bit weights whose outputs are contiguous. A block reads a strip LANES vectors
-// wide. Strips are too few to fill the card, so a cluster of SPLIT blocks shares the length of each.
+// The matrix-vector kernel for 16-bit weights whose outputs are contiguous. A block streams a strip of outputs,
+// PANELS x 64 wide, through a ring of stages by TMA. Strips can be too few to fill the card, so a cluster of SPLIT
+// blocks shares the length of each.
+//
+// Memory would stand idle while one launch ends and the next gets its input. So the next is let in LEAD steps before
+// the last, and besides filling its stages it prefetches AHEAD more steps into L2.
+//
+// Config: PANELS, STAGES, STAGE_INPUTS, SPLIT, LEAD, AHEAD.
 #include "gemv.cuh"
+#include "ptx_matrix.cuh"
 
-constexpr int STRIP = LANES * VECTOR, BLOCK_CHANNELS = GATED ? STRIP / 2 : STRIP;
-constexpr int LENGTH = SLOTS * INPUTS, ROWS_PER_PASS = THREADS / LANES;
-constexpr int PASSES = ceil_div(LENGTH, SPLIT * ROWS_PER_PASS), BATCH = ceil_div(PASSES, ceil_div(PASSES, LOADS));
-constexpr bool IN_HALVES = GATED && !INTERLEAVED;  // the strip is a run of gates and a run of ups
-static_assert(LANES <= 32 && STRIP <= THREADS);
+struct ColumnParams { TensorMap weight_map; Params common; };
+CHECK_PARAMS(ColumnParams);
 
-struct Share { int k, expert, input; };
+constexpr int STRIP = PANELS * 64, BLOCK_CHANNELS = GATED ? STRIP / 2 : STRIP;
+constexpr int PANEL_BYTES = STAGE_INPUTS * 128, STAGE_BYTES = PANELS * PANEL_BYTES;
+constexpr int SLOT_STEPS = ceil_div(INPUTS, STAGE_INPUTS), ALL_STEPS = SLOTS * SLOT_STEPS;
+static_assert(WARPS == 4 && STAGE_INPUTS <= 128 && SPLIT <= ALL_STEPS && (!GATED || PANELS % 2 == 0));
 
-INLINE Share share_of(const Slot (&slots)[SLOTS], int pass) {
-  const u32 index = (blockIdx.z * PASSES + pass) * ROWS_PER_PASS + threadIdx.x / LANES;
-  const int k = min(index / INPUTS, SLOTS - 1);
-  return {k, pass < PASSES && index < LENGTH ? slots[k].expert : -1, int(index % INPUTS)};
+extern __shared__ __align__(1024) char stages[];
+
+// The blocks of a cluster take steps in turn.
+struct Step {
+  int k, input;
+  INLINE explicit Step(int own) {
+    const u32 index = own * SPLIT + blockIdx.z;
+    k = index / SLOT_STEPS, input = index % SLOT_STEPS * STAGE_INPUTS;
+  }
+};
+
+INLINE u32 stage_of(u32 step) { return shared_address(stages) + step % STAGES * STAGE_BYTES; }
+
+INLINE int first_output(int panel) {
+  const int column = panel * 64, channel = blockIdx.x * BLOCK_CHANNELS + column % BLOCK_CHANNELS;
+  return IN_HALVES ? output_of(channel, column / BLOCK_CHANNELS) : blockIdx.x * STRIP + column;
 }
 
-extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void gemv(const Params p) {
+// A skipped slot's expert is -1, which lies outside the tensor and so arrives as zeros.
+INLINE void fetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step, u32 barrier) {
+  const auto [k, input] = Step(step);
+  barrier_arrive_expecting(barrier, STAGE_BYTES);
+  UNROLL for (int panel = 0; panel < PANELS; ++panel)
+    tma_load(stage_of(step) + panel * PANEL_BYTES, map, barrier, first_output(panel), input, slots[k].expert,
+             l2_policy<true>());
+}
+
+INLINE void prefetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step) {
+  const auto [k, input] = Step(step);
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) tma_prefetch(map, first_output(panel), input, slots[k].expert);
+}
+
+// A step's inputs as one B operand of mma, whose column n holds the n-th 16 of them.
+INLINE uint2 fetch_inputs(const Params& p, const Slot (&slots)[SLOTS], int step) {
+  const auto [k, first] = Step(step);
+  const int lane = threadIdx.x % 32, offset = lane / 4 * 16 + lane % 4 * 2, input = first + offset;
+  const bool live = k < SLOTS && offset < STAGE_INPUTS && slots[min(k, SLOTS - 1)].expert >= 0;
+  return {load_word_if(input_of(p, k) + input, live && input < INPUTS),
+          load_word_if(input_of(p, k) + input + 8, live && input + 8 < INPUTS)};
+}
+
+// A warp has 16 outputs of each panel. Four neighbouring lanes share sums[panel][h], which is output lane / 4 + 8h.
+using Sums = float[PANELS][2];
+
+INLINE void accumulate(u32 stage, uint2 inputs, float factor, Sums& sums) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  float products[PANELS][4] = {};
+  UNROLL for (int n = 0; n < STAGE_INPUTS / 16; ++n) {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      u32 weights[4];
+      load_16_bit_fragment<true>(stage + panel * PANEL_BYTES, warp, lane, n, weights);
+      mma_16x8x16<T>(products[panel], weights, lane / 4 == n ? inputs.x : 0, lane / 4 == n ? inputs.y : 0);
+    }
+  }
+  UNROLL for (int i = 0; i < 2 * PANELS; ++i) {
+    const float* pair = products[i / 2] + i % 2 * 2;
+    sums[i / 2][i % 2] = fmaf(pair[0] + pair[1], factor, sums[i / 2][i % 2]);
+  }
+}
+
+// Adds up the cluster's sums in a fixed order, in its first block. `gathered` counts the bytes that have reached it.
+INLINE void reduce_and_store(const Params& p, const Slot (&slots)[SLOTS], const Sums& sums, u32 gathered) {
+  __shared__ float block_sums[SPLIT][STRIP];
+  if constexpr (SPLIT > 1) cluster_wait();
+  UNROLL for (int i = 0; i < 2 * PANELS; ++i) {
+    const float sum = warp_sum<1, 4>(sums[i / 2][i % 2]);
+    float* target = &block_sums[blockIdx.z][i / 2 * 64 + threadIdx.x / 32 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4];
+    if (threadIdx.x % 4 != 0) continue;
+    if constexpr (SPLIT > 1) send_to_block(0, shared_address(target), sum, gathered);
+    else *target = sum;
+  }
+  if (blockIdx.z != 0) return;
+  if constexpr (SPLIT > 1) barrier_wait_for_cluster(gathered, 0);
+  else __syncthreads();
+  for (int own = threadIdx.x; own < BLOCK_CHANNELS; own += THREADS) {
+    store_channel(p, slots, blockIdx.x * BLOCK_CHANNELS + own, [&](int half) {
+      const int column = IN_HALVES ? half * BLOCK_CHANNELS + own : GATED ? 2 * own + half : own;
+      float sum = 0.0f;
+      UNROLL for (int block = 0; block < SPLIT; ++block) sum += block_sums[block][column];
+      return sum;
+    });
+  }
+}
+
+extern "C" __global__ __cluster_dims__(1, 1, SPLIT) __launch_bounds__(THREADS, 4)
+void gemv(const __grid_constant__ ColumnParams params) {
+  const Params& p = params.common;
   __shared__ Slot slots[SLOTS];
-  __shared__ float warp_sums[WARPS][STRIP], block_sums[SPLIT][STRIP];
+  __shared__ u64 full[STAGES], gathered;
+  const auto barrier_of = [&](u32 step) { return shared_address(&full[step % STAGES]); };
+  if (threadIdx.x == 0) {
+    tma_prefetch_map(params.weight_map);
+    UNROLL for (int stage = 0; stage < STAGES; ++stage) barrier_init(barrier_of(stage), 1);
+    barrier_init(shared_address(&gathered), 1);
+    barrier_arrive_expecting(shared_address(&gathered), SPLIT * STRIP * sizeof(float));
+    fence_barrier_init();
+    fence_async_proxy();
+  }
+  if constexpr (GATED) wait_for_previous_kernel();
   read_slots(p, slots);
   if (GATED && slots[0].expert < 0) return;
-  cluster_arrive_relaxed();  // a block's shared memory may be written only once it is running
+  if constexpr (SPLIT > 1) cluster_arrive_relaxed();  // a block's shared memory may be written only once it runs
 
-  const int column = threadIdx.x % LANES * VECTOR;
-  const int channel = blockIdx.x * BLOCK_CHANNELS + column % BLOCK_CHANNELS;
-  const int wanted = IN_HALVES ? output_of(channel, column / BLOCK_CHANNELS) : blockIdx.x * STRIP + column;
-  const int output = min(wanted, OUTPUTS - VECTOR);
-  float sums[VECTOR] = {};
-  NO_UNROLL for (int first = 0; first < PASSES; first += BATCH) {
-    uint4 weights[BATCH];
-    UNROLL for (int pass = 0; pass < BATCH; ++pass) {
-      const auto [k, expert, input] = share_of(slots, first + pass);
-      weights[pass] = stream_if(p.projection.at(expert, output, input), expert >= 0);
-    }
-    if (!GATED && first == 0) wait_for_previous_kernel();
-
-    float x[BATCH];
-    UNROLL for (int pass = 0; pass < BATCH; ++pass) {
-      const auto [k, expert, input] = share_of(slots, first + pass);
-      const float value = to_float(input_of(p, k)[input]);  // a skipped slot's is unwritten, but in bounds
-      x[pass] = expert < 0 ? 0.0f : GATED ? value : value * slots[k].weight;
-    }
-    UNROLL for (int pass = 0; pass < BATCH; ++pass) {
-      float w[VECTOR];
-      unpack_vector<W>(weights[pass], w);
-      UNROLL for (int i = 0; i < VECTOR; ++i) sums[i] = fmaf(w[i], x[pass], sums[i]);
+  const int steps = ceil_div(ALL_STEPS - blockIdx.z, SPLIT);
+  const bool loads = threadIdx.x < 32;
+  if (loads && elect_one()) {
+    NO_UNROLL for (int step = 0; step < min(STAGES + AHEAD, steps); ++step) {
+      if (step < STAGES) fetch_weights(params.weight_map, slots, step, barrier_of(step));
+      else prefetch_weights(params.weight_map, slots, step);
     }
   }
+  if constexpr (!GATED) wait_for_previous_kernel();
 
-  UNROLL for (int i = 0; i < VECTOR; ++i) {
-    const float sum = warp_sum<LANES>(sums[i]);
-    if (threadIdx.x % 32 < LANES) warp_sums[threadIdx.x / 32][column + i] = sum;
+  Sums sums = {};
+  uint2 inputs[STAGES];
+  UNROLL for (int step = 0; step < STAGES; ++step) inputs[step] = fetch_inputs(p, slots, step);
+  NO_UNROLL for (int first = 0; first < steps; first += STAGES) {
+    UNROLL for (int stage = 0; stage < STAGES; ++stage) {
+      const int step = first + stage;
+      if (step >= steps) break;
+      if (step == max(steps - 1 - LEAD, 0)) let_next_kernel_start();
+      barrier_wait(barrier_of(stage), u32(first) / STAGES % 2);
+      accumulate(stage_of(stage), inputs[stage], GATED ? 1.0f : slots[Step(step).k].weight, sums);
+      __syncthreads();
+      if (loads && step + STAGES < steps && elect_one())
+        fetch_weights(params.weight_map, slots, step + STAGES, barrier_of(stage));
+      inputs[stage] = fetch_inputs(p, slots, step + STAGES);
+    }
   }
-  __syncthreads();
-  cluster_wait();
-  if (threadIdx.x < STRIP) {
-    float sum = 0.0f;
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) sum += warp_sums[warp][threadIdx.x];
-    store_to_block(0, shared_address(&block_sums[blockIdx.z][threadIdx.x]), sum);
-  }
-  cluster_arrive();
-  cluster_wait();
-  if (blockIdx.z != 0 || threadIdx.x >= BLOCK_CHANNELS) return;
-  store_channel(p, slots, blockIdx.x * BLOCK_CHANNELS + threadIdx.x, [&](int half) {
-    const int index = IN_HALVES ? half * BLOCK_CHANNELS + threadIdx.x : GATED ? 2 * threadIdx.x + half : threadIdx.x;
-    float sum = 0.0f;
-    UNROLL for (int block = 0; block < SPLIT; ++block) sum += block_sums[block][index];
-    return sum;
-  });
+  reduce_and_store(p, slots, sums, shared_address(&gathered));
 }

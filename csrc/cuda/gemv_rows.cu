@@ -1,11 +1,17 @@
 // The matrix-vector kernel for weights whose inputs are contiguous. A block reads ROWS whole rows.
+// Config: ROWS, BLOCKS_PER_SM, LOADS (16-byte loads that a thread keeps in flight).
 #include "gemv.cuh"
+
+CHECK_PARAMS(Params);
 
 constexpr int ROW_VECTORS = INPUTS / VECTOR, PASSES = ceil_div(SLOTS * ROW_VECTORS, THREADS);
 // Passes in flight, as far as registers hold their weights and their inputs.
 constexpr int X_VECTORS = sizeof(T) / sizeof(W);
 constexpr int BATCH = ceil_div(PASSES, ceil_div(PASSES, smaller(LOADS / ROWS, 8 / X_VECTORS)));
 constexpr int HALVES = GATED ? 2 : 1, BLOCK_CHANNELS = ROWS / HALVES;
+
+// ptxas saves registers by moving each load down to its use, but it moves none past a barrier.
+INLINE void issue_loads_now() { __syncwarp(); }
 
 INLINE void unpack_weights(uint4 vector, float (&values)[VECTOR]) {
   const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
@@ -47,6 +53,8 @@ INLINE int output_of_row(int row) {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const Params p) {
   __shared__ Slot slots[SLOTS];
   __shared__ float warp_sums[WARPS][ROWS];
+  if constexpr (GATED) wait_for_previous_kernel();
+  let_next_kernel_start();
   read_slots(p, slots);
   if (GATED && slots[0].expert < 0) return;
 
@@ -74,6 +82,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
       const auto [k, expert, input] = share_of(slots, first + pass);
       float x[VECTOR];
       UNROLL for (int i = 0; i < X_VECTORS; ++i) unpack_vector<T>(inputs[pass][i], x + i * VECTOR / X_VECTORS);
+      UNROLL for (int i = 0; PREWEIGHTED && i < VECTOR; ++i) x[i] *= slots[k].weight;
       const float factor = round_to_fp8(x) * (GATED ? 1.0f : slots[k].weight);
       UNROLL for (int row = 0; row < ROWS; ++row) {
         float w[VECTOR], dot = 0.0f;

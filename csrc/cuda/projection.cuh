@@ -9,7 +9,9 @@
 
 constexpr bool GATED = ACTIVATION != Activation::none;
 constexpr bool INT8 = same<W, i8>, FP8 = same<W, e4m3>;
+constexpr bool TRANSPOSED = INPUT_STRIDE != 1;           // outputs, not inputs, are contiguous
 constexpr int CHANNELS = GATED ? OUTPUTS / 2 : OUTPUTS;  // the width of a result row
+constexpr bool IN_HALVES = GATED && !INTERLEAVED;        // all the gates, then all the ups
 constexpr bool NEEDS_ROUTING_WEIGHT = GATED && WEIGHT_AT != WeightAt::output;
 
 // The output that holds a channel's gate (half 0) or its up projection (half 1).
@@ -36,9 +38,12 @@ struct Projection {
   INLINE float bias(int expert, int output) const { return HAS_BIAS ? biases[i64(expert) * OUTPUTS + output] : 0.0f; }
 };
 
-// Weighting an expert's input is weighting its product, before the bias.
+// Weighting an expert's input is weighting its product, before the bias. That survives quantisation unless the
+// scales are powers of two. Then the input is weighted before it is quantised.
+constexpr bool PREWEIGHTED = GATED && WEIGHT_AT == WeightAt::input && POWER_OF_TWO_SCALES;
+
 INLINE float finish_product(float product, float bias, float routing_weight) {
-  if constexpr (GATED && WEIGHT_AT == WeightAt::input) product *= routing_weight;
+  if constexpr (GATED && WEIGHT_AT == WeightAt::input && !PREWEIGHTED) product *= routing_weight;
   return HAS_BIAS ? product + bias : product;
 }
 

@@ -1,6 +1,6 @@
 // Named wrappers for the tensor cores' PTX. The wgmma instructions themselves are generated, one per width.
 #pragma once
-#include "common.cuh"
+#include "ptx_memory.cuh"
 
 // Four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool TRANSPOSE> INLINE void load_matrices(u32 address, u32 (&m)[4]) {
@@ -12,9 +12,22 @@ template <bool TRANSPOSE> INLINE void load_matrices(u32 address, u32 (&m)[4]) {
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address));
 }
 
-INLINE void store_matrices_transposed(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3));
+// The A operand for rows 16 x `warp` and columns 16 x `k` on, of a matrix stored in swizzled lines of 128 bytes.
+template <bool TRANSPOSED> INLINE void load_16_bit_fragment(u32 matrix, int warp, int lane, int k, u32 (&a)[4]) {
+  const int row = lane % 8, far_rows = lane / 8 % 2, far_columns = lane / 16;
+  if constexpr (TRANSPOSED)
+    load_matrices<true>(matrix + swizzle_128(16 * k + 8 * far_columns + row, 2 * warp + far_rows), a);
+  else
+    load_matrices<false>(matrix + swizzle_128(16 * warp + 8 * far_rows + row, 2 * k + far_columns), a);
+}
+
+template <bool TRANSPOSE> INLINE void store_matrices(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3));
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(m0), "r"(m1), "r"(m2), "r"(m3));
 }
 
 template <class V> INLINE void mma_16x8x16(float* d, const u32 (&a)[4], u32 b0, u32 b1) {

@@ -10,6 +10,8 @@ INLINE u32 load_shared_word(u32 address) {
   return word;
 }
 
+INLINE float load_shared_float(u32 address) { return __uint_as_float(load_shared_word(address)); }
+
 INLINE float2 load_shared_float2(u32 address) {
   float2 v;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(address));
@@ -36,6 +38,12 @@ INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
 // For data that is read once. It is not marked `nc`, which would let ptxas sink it below a wait.
 INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
 #undef LOAD_IF
+INLINE u32 load_word_if(const void* source, bool wanted) {
+  u32 word = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1];}"
+               : "+r"(word) : "l"(source), "r"(int(wanted)));
+  return word;
+}
 
 // Stores with no branch, so that the compiler can interleave them with other work.
 #define STORE_IF(OPERATION, ...)                                                  \
@@ -78,6 +86,13 @@ INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 template <int PENDING> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+// Where TMA's swizzles put a row's 16-byte chunk. Only transposed 8-bit blocks have 64-byte rows.
+INLINE u32 swizzle_128(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+INLINE u32 swizzle_64(u32 row, u32 chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
+
+// Drops a line of 128 bytes from L2 without writing it to memory. What is there afterwards is undefined.
+INLINE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
@@ -149,14 +164,27 @@ INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int c0, int 
                ::"r"(target), "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "l"(policy) : "memory");
 }
 
+INLINE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(c0), "r"(c1), "r"(c2) : "memory");
+}
+
 INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Writes to the same shared-memory address in block `rank` of the cluster.
-INLINE void store_to_block(int rank, u32 address, float value) {
-  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.f32 [a], %2;}"
-               ::"r"(address), "r"(rank), "f"(value) : "memory");
+// Makes new barriers visible to the cluster, at its next arrive and wait.
+INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Writes to the same shared-memory address in block `rank` of the cluster, and counts the bytes at its `barrier`.
+INLINE void send_to_block(int rank, u32 address, float value, u32 barrier) {
+  asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %3, %0;"
+               " st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [a], %2, [b];}"
+               ::"r"(rank), "r"(address), "r"(__float_as_uint(value)), "r"(barrier) : "memory");
+}
+
+INLINE void barrier_wait_for_cluster(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1;"
+               " @!p bra AGAIN;}" ::"r"(barrier), "r"(parity) : "memory");
 }
 
 #endif

@@ -1,10 +1,12 @@
 // Quantises the rows that an FP8 GEMM reads. VECTOR is 16.
+// Config: WEIGHTED_COPIES, which if not 0 is the rows to make from each of x's, each times its own weight.
 #include "fp8.cuh"
 #include "rows.cuh"
 
 struct Params {
   const T* x;
   i64 x_stride;
+  Floats weights;
   e4m3* out;
   float* scales;  // [rows, BLOCKS]
   i64 row_count;
@@ -18,7 +20,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void quantize(const Params p) {
   const auto [row, column] = place_of_thread<BLOCKS * FP8_BLOCK / VECTOR>();
   const bool inside = row < p.row_count && column < WIDTH;
   float values[VECTOR] = {};
-  if (inside) load_floats(p.x + row * p.x_stride + column, values);
+  if (inside) {
+    load_floats(p.x + row / max(WEIGHTED_COPIES, 1) * p.x_stride + column, values);
+    UNROLL for (int i = 0; WEIGHTED_COPIES && i < VECTOR; ++i) values[i] *= p.weights[row];
+  }
   u32 packed[4];
   const float scale = quantize_block(values, packed);
   if (!inside) return;

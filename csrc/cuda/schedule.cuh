@@ -6,7 +6,6 @@
 #include "common.cuh"
 
 constexpr int BAND_TILES = 16;
-constexpr int GRAIN = 16;  // token tiles are cut at multiples of this
 
 struct alignas(16) Band { int expert, first_row, rows, first_tile; };
 struct alignas(16) Job {
@@ -38,8 +37,8 @@ INLINE void schedule_expert(Schedule* schedule, int expert, int first_row, int r
   }
 }
 
-// A band's rows are spread evenly over its tiles, so that no job is left with a sliver.
-template <int TILE_ROWS, int WEIGHT_TILES, int LATE_TILES = 0>
+// A band's rows are spread evenly over its tiles, in multiples of GRAIN, so that no job is left with a sliver.
+template <int TILE_ROWS, int GRAIN, int WEIGHT_TILES, int LATE_TILES = 0>
 INLINE Job find_job(const Schedule* schedule, int tiles, u32 index) {
   if (index / WEIGHT_TILES >= tiles) return {};
   const Band band = schedule->band_of_tile[index / WEIGHT_TILES];

@@ -9,7 +9,7 @@ constexpr int OWNED = ceil_div(EXPERTS, THREADS);  // consecutive experts that e
 struct Params {
   Indices ids;         // [slots]; for schedule_offsets, the offsets
   Floats weights;      // [slots]
-  int* block_counts;   // [blocks, EXPERTS], from count_slots to place_slots
+  int* block_counts;   // [blocks, EXPERTS], from count_slots, if that ran
   int* row_of;         // [slots], -1 where skipped
   int* token_of_row;   // -1 for padding
   float* row_weights;
@@ -51,6 +51,10 @@ INLINE Position positions_before(Position size, Position& total) {
   return {int(before), int(before >> 32)};
 }
 
+INLINE int first_slot_of(const Params& p, int block) {
+  return min(i64(block) * WARPS * p.slots_per_warp, i64(p.slots));
+}
+
 // Each warp has a run of consecutive slots. `visit` gets a slot and its expert, or -1, in every lane.
 template <class Visit> INLINE void for_each_slot(const Params& p, Visit visit) {
   const int first = (blockIdx.x * WARPS + threadIdx.x / 32) * p.slots_per_warp;
@@ -60,25 +64,44 @@ template <class Visit> INLINE void for_each_slot(const Params& p, Visit visit) {
   }
 }
 
-// Runs before place_slots when there is more than one block.
+// Counts the slots from `first` to `end`, with enough loads in flight that a long run is soon done.
+INLINE void count_run(const Params& p, int first, int end, int* counts) {
+  constexpr int BATCH = 16;
+  for (int base = first + threadIdx.x; base < end; base += BATCH * THREADS) {
+    i64 ids[BATCH];
+    if (p.ids.item_size == 4) {
+      UNROLL for (int i = 0; i < BATCH; ++i) ids[i] = ((const int*)p.ids.data)[min(base + i * THREADS, end - 1)];
+    } else {
+      UNROLL for (int i = 0; i < BATCH; ++i) ids[i] = ((const i64*)p.ids.data)[min(base + i * THREADS, end - 1)];
+    }
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      if (base + i * THREADS < end && u64(ids[i]) < EXPERTS) atomicAdd(&counts[ids[i]], 1);
+  }
+}
+
+// Runs before place_slots when the slots are too many for every block to count them all.
 extern "C" __global__ __launch_bounds__(THREADS) void count_slots(const Params p) {
   __shared__ int counts[EXPERTS];
   for (int e = threadIdx.x; e < EXPERTS; e += THREADS) counts[e] = 0;
   __syncthreads();
   follow_previous_kernel();
-  for_each_slot(p, [&](int, int expert) {
-    if (expert >= 0) atomicAdd(&counts[expert], 1);
-  });
+  count_run(p, first_slot_of(p, blockIdx.x), first_slot_of(p, blockIdx.x + 1), counts);
   __syncthreads();
   for (int e = threadIdx.x; e < EXPERTS; e += THREADS) p.block_counts[blockIdx.x * EXPERTS + e] = counts[e];
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Params p) {
   __shared__ int cursor[WARPS][EXPERTS];  // first a warp's count for an expert, then its next row
+  __shared__ int earlier[EXPERTS], later[EXPERTS];  // counts of the other blocks' slots
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   for (int e = lane; e < EXPERTS; e += 32) cursor[warp][e] = 0;
-  __syncwarp();
+  for (int e = threadIdx.x; e < EXPERTS; e += THREADS) earlier[e] = later[e] = 0;
+  __syncthreads();
   follow_previous_kernel();
+  if (!p.block_counts) {
+    count_run(p, 0, first_slot_of(p, blockIdx.x), earlier);
+    count_run(p, first_slot_of(p, blockIdx.x + 1), p.slots, later);
+  }
   for_each_slot(p, [&](int, int expert) {
     if (expert >= 0) atomicAdd(&cursor[warp][expert], 1);
   });
@@ -88,7 +111,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Param
   Position size[OWNED], owned = {}, total;
   UNROLL for (int i = 0; i < OWNED; ++i) {
     const int expert = threadIdx.x * OWNED + i;
-    if (expert < EXPERTS && gridDim.x == 1) {
+    if (expert < EXPERTS && !p.block_counts) {
+      in_earlier_blocks[i] = earlier[expert];
+      count[i] = earlier[expert] + later[expert];
       UNROLL for (int w = 0; w < WARPS; ++w) count[i] += cursor[w][expert];
     } else if (expert < EXPERTS) {
       _Pragma("unroll 16") for (int block = 0; block < gridDim.x; ++block) {

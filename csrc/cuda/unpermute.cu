@@ -1,4 +1,5 @@
 // Sums each token's rows in slot order. Config: TOP_K, WEIGHTED.
+#include "ptx_memory.cuh"
 #include "rows.cuh"
 
 struct Params {
@@ -8,10 +9,23 @@ struct Params {
   Floats weights;
   T* out;
   int row_count, tokens;
+  int discard;  // the rows are scratch in whole aligned lines, and no row has two readers
 };
 CHECK_PARAMS(Params);
 
 constexpr int BATCH = ceil_div(TOP_K, ceil_div(TOP_K, 10));  // rows in flight per thread
+
+// Rows that are still in L2 would otherwise be written to memory, though nothing reads them again.
+INLINE void discard_rows(const Params& p, const Place& place) {
+  constexpr int LINE = 128 / sizeof(T), LANES = LINE / VECTOR;
+  if constexpr (WIDTH % LINE == 0 && LANES <= 32) {
+    __syncwarp();  // the lanes that share a line have read it
+    for (int k = threadIdx.x % LANES; k < TOP_K; k += LANES) {
+      const int row = p.row_of.below(p.row_count, place.row * TOP_K + k);
+      if (row >= 0) discard_line(p.rows + row * p.row_stride + place.column / LINE * LINE);
+    }
+  }
+}
 
 extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) {
   follow_previous_kernel();
@@ -37,4 +51,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) 
     }
   }
   store_floats(p.out + place.row * WIDTH + place.column, sum);
+  if (p.discard) discard_rows(p, place);
 }

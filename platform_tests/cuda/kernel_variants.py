@@ -135,10 +135,10 @@ def _permute(dtype, tokens, width, experts, alignment):
     )
 
 
-def _grouped_gemm(format, layout, outputs=128, **options):
+def _grouped_gemm(format, layout, outputs=128, count=40, **options):
     def run(fw):
         weights, scale = blank_projection(fw, format, layout, SMALL.experts, outputs, 256)
-        rows, offsets = blank(fw, FORMATS[format][0], 40, 256), blank(fw, "int32", SMALL.experts + 1)
+        rows, offsets = blank(fw, FORMATS[format][0], count, 256), blank(fw, "int32", SMALL.experts + 1)
         bias = blank(fw, "float32", SMALL.experts, outputs)
         return mh.grouped_gemm(rows, weights, offsets, layout=layout, bias=bias, scale=scale, backend="cuda", **options)
 
@@ -153,6 +153,14 @@ def _unpermute(dtype, width, weighted):
     def run(fw):
         weights = blank(fw, "float32", 5, 4) if weighted else None
         return mh.unpermute(blank(fw, dtype, 20, width), blank(fw, "int32", 5, 4), weights, backend="cuda")
+
+    return run
+
+
+def _preweighted(tokens):
+    def run(fw):
+        weights = blank_weights(fw, SMALL, "fp8", power_of_two_scales=True)
+        return mh.experts(*blank_batch(fw, SMALL, "fp8", tokens), weights, weight_at="input", backend="cuda")
 
     return run
 
@@ -184,4 +192,9 @@ OTHER_OPS = {
     "unpermute": _unpermute("bfloat16", 64, weighted=True),
     "unpermute-odd": _unpermute("float32", 7, weighted=False),
 }
-HOPPER_OPS = {"grouped_gemm-fp8": _grouped_gemm("fp8", "out_in", power_of_two_scales=True)}
+HOPPER_OPS = {
+    "experts-fp8-preweighted": _preweighted(tokens=300),
+    "experts-fp8-preweighted-gemv": _preweighted(tokens=1),
+    "grouped_gemm-fp8": _grouped_gemm("fp8", "out_in", power_of_two_scales=True),
+    "grouped_gemm-fp8-long": _grouped_gemm("fp8", "out_in", outputs=144, count=4000),
+}

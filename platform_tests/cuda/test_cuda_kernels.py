@@ -66,6 +66,34 @@ def test_interleaved_with_biases(gpu, dtype, weight_at, kernel, tokens, quantiza
     check_experts(x, (factors, ids), weights, f"cuda:{kernel}", dtype, weight_at)
 
 
+def in_parts(size, x, routing, weights, **options):
+    parts = [slice(first, first + size) for first in range(0, x.shape[0], size)]
+    return [mh.experts(x[part], [t[part] for t in routing], weights, **options) for part in parts]
+
+
+@pytest.mark.parametrize("weight_at", ["output", "activation", "input"])
+@pytest.mark.parametrize(("dtype", "power_of_two"), [("bfloat16", False), ("float16", True)])
+def test_fp8_prefill_gives_the_bits_of_decode(gpu, dtype, power_of_two, weight_at):
+    # I is in whole blocks, so both GEMMs of the long batch have tokens as rows. Those of the short ones never do.
+    floats = gpu.weights(random_weights(16, 656, 384, dtype, activation="clamped_silu", biases=True))
+    weights = floats.quantize("fp8_block", power_of_two_scales=power_of_two)
+    x, routing = batch(gpu, 3500, weights, 4, dtype, skew=1.5)
+    options = {"weight_at": weight_at, "batch_invariant": True, "backend": "cuda:wgmma"}
+    whole = mh.experts(x, routing, weights, **options)
+    assert_close(whole, reference.experts(x, routing, weights, weight_at=weight_at), tolerance(dtype, "fp8_block"))
+    assert_same_bits(whole, gpu.fw.concat(in_parts(100, x, routing, weights, **options)))
+
+
+@pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 2), ("wgmma", 64)])
+def test_a_weighted_input_gets_its_own_power_of_two_scales(gpu, kernel, tokens):
+    # Quantising first and weighting afterwards is as accurate, but lands 4% from the trainer's arithmetic.
+    weights = gpu.weights(random_weights(16, 640, 384, "float16")).quantize("fp8_block", power_of_two_scales=True)
+    x, (factors, ids) = batch(gpu, 64, weights, 3, "float16")
+    ids[0, 1], factors[0, 1] = -1, float("nan")
+    y = gpu.fw.concat(in_parts(tokens, x, (factors, ids), weights, weight_at="input", backend=f"cuda:{kernel}"))
+    assert_close(y, reference.experts(x, (factors, ids), weights, weight_at="input"), tolerance("float16", "fp8_block"))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("hidden", "inter"), [(72, 40), (7176, 136), (264, 9000)])
 def test_one_token_with_long_and_ragged_rows(gpu, hidden, inter, layout):
@@ -90,24 +118,28 @@ def test_a_token_has_the_same_bits_at_every_batch_size(gpu, quantization):
 def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
     weights = gpu.weights(random_weights(16, 656, 336, "bfloat16"))
     x, routing = batch(gpu, 3500, weights, 4)
-    whole, sizes, empty = mh.experts(x, routing, weights), [], gpu.fw.empty
+    whole, sizes, allocator = mh.experts(x, routing, weights), [], gpu.fw.allocator
 
-    def recording_empty(shape, dtype, like):
+    def recording_allocator(shape, dtype, like):
         sizes.extend(shape if dtype == "uint8" else ())
-        return empty(shape, dtype, like)
+        return allocator(shape, dtype, like)
 
     monkeypatch.setattr(_experts, "MAX_SCRATCH_BYTES", 10 << 20)
-    monkeypatch.setattr(gpu.fw, "empty", recording_empty)
+    monkeypatch.setattr(gpu.fw, "allocator", recording_allocator)
     _dispatch.forget_choices()
     assert_same_bits(mh.experts(x, routing, weights), whole)
     _dispatch.forget_choices()
     assert 0 < max(sizes) <= 10 << 20
 
 
-@pytest.mark.parametrize(("experts", "tokens", "alignment"), [(3, 40001, 1), (600, 9000, 16), (1024, 100, 3)])
-def test_permute_is_stable_across_blocks(gpu, experts, tokens, alignment):
+@pytest.mark.parametrize(
+    ("experts", "tokens", "alignment"), [(3, 40001, 1), (600, 9000, 16), (1024, 100, 3), (50, 2457, 4), (700, 2458, 1)]
+)
+@pytest.mark.parametrize("ids_dtype", ["int32", "int64"])
+def test_permute_is_stable_across_blocks(gpu, ids_dtype, experts, tokens, alignment):
     rng = np.random.default_rng(0)
-    x, ids = gpu.tensor(rng.normal(size=(tokens, 8)), "float16"), gpu.tensor(rng.integers(-1, experts + 1, (tokens, 5)))
+    x = gpu.tensor(rng.normal(size=(tokens, 8)), "float16")
+    ids = gpu.tensor(rng.integers(-1, experts + 1, (tokens, 5)), ids_dtype)
     permuted = mh.permute(x, ids, experts, alignment, backend="cuda")
     for got, wanted in zip(permuted, reference.permute(x, ids, experts, alignment), strict=True):
         np.testing.assert_array_equal(to_numpy(got).astype(np.float64), wanted)

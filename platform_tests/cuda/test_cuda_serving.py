@@ -99,6 +99,22 @@ def test_overlapping_launches_give_the_bits_of_serial_ones(tokens, quantization)
         assert torch.equal(y, wanted)
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_overlapping_launches_with_transposed_weights(tokens):
+    plain, batches = make_weights(), [inputs(tokens) for _ in range(24)]
+    weights = mh.ExpertWeights(plain.gate_up.mT.contiguous(), plain.down.mT.contiguous(), layout="in_out")
+
+    def layers(between):
+        return torch.stack([(between(), fused_layer(*held, weights))[1] for held in batches])
+
+    wanted, graph = layers(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layers(lambda: None)
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(y, wanted)
+
+
 def test_threads_on_their_own_streams():
     jobs = [(*inputs(tokens), make_weights(seed=tokens)) for tokens in (1, 2, 33, 200, 1500, 1501)]
     wanted = [fused_layer(*job) for job in jobs]
@@ -113,6 +129,17 @@ def test_threads_on_their_own_streams():
     with ThreadPoolExecutor(len(jobs)) as pool:
         for results, y in zip(pool.map(serve, jobs), wanted, strict=True):
             assert all(torch.equal(result, y) for result in results)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_results_are_ordinary_tensors(inference):
+    weights, (x, logits, bias) = make_weights(), inputs(33)
+    with torch.inference_mode(inference):
+        routing = mh.route(logits, CONFIG, bias=bias)
+        results = [*routing, mh.experts(x, routing, weights)]
+    for result in results:
+        assert (type(result), result.device, result.is_inference()) == (torch.Tensor, x.device, inference)
+        assert result.is_contiguous()
 
 
 def test_a_new_thread_has_no_context_yet():

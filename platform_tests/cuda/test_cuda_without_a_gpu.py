@@ -123,7 +123,7 @@ def test_the_compile_tests_reach_every_kernel(card, fw, capability):
             entries = re.findall(r"__global__[^{;]*?void\s+(\w+)\(", file.read_text())
             assert entries, file.name
             written |= {f"{file.name}:{entry}" for entry in entries}
-    hopper_only = {"gemm_wgmma.cu:gemm", "gemv_columns.cu:gemv", "quantize.cu:quantize"}
+    hopper_only = {"gemm_wgmma.cu:gemm", "gemm_wgmma_upright.cu:gemm", "gemv_columns.cu:gemv", "quantize.cu:quantize"}
     assert set(map(str, reached)) == (written if capability == 90 else written - hopper_only)
     assert {variant.architecture for variant in reached} == {"sm_90a" if capability == 90 else "sm_80"}
 
@@ -135,6 +135,8 @@ def test_the_compile_tests_reach_every_kernel(card, fw, capability):
         (90, "mixtral-8x7b", "int8", "in_out", False),
         (90, "deepseek-v3-tp8", "fp8", "out_in", False),
         (90, "qwen3-next", "fp16", "in_out", True),
+        (90, "qwen3-next", "bf16", "in_out", False),
+        (90, "qwen3-30b", "bf16", "in_out", False),
         (80, "ernie-4.5-21b", "bf16", "out_in", False),
     ],
 )
@@ -189,6 +191,19 @@ def test_kernels_get_the_callers_own_memory(card, fw, format, tokens):
     y = mh.experts(x, routing, weights, backend="cuda")
     assert (type(y), y.shape, y.dtype) == (type(x), x.shape, x.dtype)
     assert all(was_passed(driver, fw, tensor) for tensor in (x, y, *routing, *weights.tensors().values()))
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_repeated_call_follows_each_tensor_that_moves(card, fw, tokens):
+    driver, weights = card(90), blank_weights(fw, SMALL, "fp8", biases=True)
+    x, routing = blank_batch(fw, SMALL, "fp8", tokens)
+    out, former = x.clone(), []
+    for tensor in (x, out, *routing, *weights.tensors().values()):
+        mh.experts(x, routing, weights, out=out, backend="cuda")
+        former.append(tensor.data)
+        tensor.data = tensor.clone()
+        driver.launched_by(mh.experts, x, routing, weights, out=out, backend="cuda")
+        assert was_passed(driver, fw, tensor) and not was_passed(driver, fw, former[-1])
 
 
 @pytest.mark.parametrize("fw", ["paddle", "torch"], indirect=True)
