@@ -35,7 +35,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import moe_hal as mh
 from moe_hal import _dispatch
 from moe_hal._model_shapes import SHAPES, Shape
-from moe_hal.backends.cuda import _program
+from moe_hal.backends.cuda import _experts, _program
 from moe_hal.testing import assert_close, assert_routing, tolerance
 
 MODELS = ("qwen3-30b", "ernie-4.5-21b", "glm-4.5-air", "deepseek-v3-tp8", "mixtral-8x7b")
@@ -161,27 +161,38 @@ def router_rows() -> Iterator[Row]:
             yield {"model": name, "tokens": tokens, "vllm": graph_us([vllm] * 20), "ours": graph_us([ours] * 20)}
 
 
+def host_seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """For each call, with no wait for the GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def host_us(call: Callable[[], object]) -> float:
+    return statistics.median(host_seconds(call, 40) for _ in range(15)) * 1e6
+
+
 def host_rows() -> Iterator[Row]:
     """Seconds for a shape's first call, and microseconds of host time for each later one."""
     shape, config = SHAPES["qwen3-30b"], mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True)
-    w, bias = make_weights(shape), torch.randn(shape.experts, device="cuda")
+    w, bias, small = make_weights(shape), torch.randn(shape.experts, device="cuda"), torch.zeros(8, device="cuda")
     for tokens in (1, 16, 1024, 8192):
         x, logits = make_batches(shape, tokens)[0][0], torch.randn(tokens, shape.experts, device="cuda")
 
-        def seconds(repeats: int, x: Tensor = x, logits: Tensor = logits) -> float:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                mh.experts(x, mh.route(logits, config, bias=bias), w)
-            return (time.perf_counter() - start) / repeats
+        def layer(x: Tensor = x, logits: Tensor = logits) -> None:
+            mh.experts(x, mh.route(logits, config, bias=bias), w)
 
         row: Row = {"tokens": tokens}
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MOE_HAL_CACHE_DIR=cache):
             for state in ("empty_cache_s", "full_cache_s"):
                 _program.forget_modules()
                 _dispatch.forget_choices()
-                row[state] = seconds(1)
-        yield {**row, "host_us": statistics.median(seconds(40) for _ in range(7)) * 1e6}
+                row[state] = host_seconds(layer)
+        row["host_us"] = host_us(layer)
+        row["repacking_us"] = host_us(lambda layer=layer: (_experts._remembered.cache_clear(), layer()))
+        yield {**row, "add_us": host_us(lambda: small.add_(1))}
 
 
 def main() -> None:

@@ -157,12 +157,13 @@ def report(results: Results, chart: str) -> str:
     peers = {**peers, "Speed-up": speedup("bf16")}
     variants = {"`in_out`": "in_out", "fp16": "fp16", "Invariant": "invariant", "FP8": "fp8", "INT8": "int8"}
     router = {"vLLM": "vllm", "moe_hal": "ours", "Speed-up": ratio("vllm", "ours")}
+    each_call = {"Each call (µs)": "host_us", "Packing anew (µs)": "repacking_us", "One `add_` (µs)": "add_us"}
     first_call = {"First call, empty cache (s)": "empty_cache_s", "First call, full cache (s)": "full_cache_s"}
     sections = (
         ("experts", "`experts` (µs)", case | peers | variants | {"DeepGEMM FP8": "deepgemm_fp8"}),
         ("other", "Other shapes, odd batches and skewed routing (µs)", case | {"Skew": "skew"} | peers),
         ("router", "Fused noaux_tc (µs)", case | router),
-        ("host", "Host time", {"Tokens": "tokens", "Each call (µs)": "host_us"} | first_call),
+        ("host", "Host time", {"Tokens": "tokens"} | each_call | first_call),
     )
     parts = [
         f"{results['card']}, PyTorch {results['torch']}, Triton {results['triton']}, moe_hal {results['moe_hal']}. "
