@@ -94,6 +94,11 @@ class ExpertsCall(NamedTuple):
         return as_activation(self.weights.activation)
 
 
+def input_paths(call: ExpertsCall) -> list[str]:
+    """The tensors that `call` reads, as `operator.attrgetter` names them."""
+    return ["x", "routing_weights", "ids", *(f"weights.{name}" for name in call.weights.tensors())]
+
+
 Call: TypeAlias = RouteCall | PermuteCall | GroupedGemmCall | SwigluCall | UnpermuteCall | ExpertsCall
 
 OP_OF_CALL: dict[type, str] = {

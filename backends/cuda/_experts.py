@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 
 from moe_hal._backend import Runner
+from moe_hal._calls import input_paths
 from moe_hal.backends.cuda._driver import Gpu, Step, enqueue
 from moe_hal.backends.cuda._gemm import ENGINES, engine_objection
 from moe_hal.backends.cuda._gemv import GemvPipeline, gemv_objection
@@ -51,6 +52,8 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
     source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None)
     slots, factors = Packed(fw, call.ids), Packed(fw, call.routing_weights)
     extras = {name: Packed(fw, tensor) for name, tensor in w.tensors().items() if name not in ("gate_up", "down")}
+    paths = input_paths(call)
+    names = [path.removeprefix("weights.") for path in paths]
     writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0
 
     def build(count: int) -> Pipeline:
@@ -60,8 +63,8 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
     last = build(tokens % size) if tokens % size else whole
     load([*whole.launches, *last.launches])
 
-    def steps_at(out: int, scratch: int, x: int, ids: int, weights: int, *matrices: int) -> list[Step]:
-        address = dict(zip(("gate_up", "down", *extras), matrices, strict=True))
+    def steps_at(out: int, scratch: int, *inputs: int) -> list[Step]:
+        address = dict(zip(names, inputs, strict=True))
 
         def projection(name: str) -> tuple[int, int, int, int]:
             scale, bias = f"{name}_scale", f"{name}_bias"
@@ -70,9 +73,9 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
         steps = []
         for first in range(0, tokens, size):
             pointers = Pointers(
-                x + first * source.stride_bytes,
-                (ids + first * top_k * slots.item_size, slots.tag),
-                (weights + first * top_k * factors.item_size, factors.tag),
+                address["x"] + first * source.stride_bytes,
+                (address["ids"] + first * top_k * slots.item_size, slots.tag),
+                (address["routing_weights"] + first * top_k * factors.item_size, factors.tag),
                 projection("gate_up"),
                 projection("down"),
                 out + first * source.width * source.item_size,
@@ -81,16 +84,16 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
             steps += (whole if first + size <= tokens else last).steps(pointers)
         return steps
 
-    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of}
-    readers |= {f"weights.{name}": extras[name].of if name in extras else unchanged for name in w.tensors()}
-    operands_of, copies = operator.attrgetter(*readers), any(of is not unchanged for of in readers.values())
+    views: dict[str, Rows | Packed] = {"x": source, "ids": slots, "routing_weights": factors, **extras}
+    readers = [views[name].of if name in views else unchanged for name in names]
+    operands_of, copies = operator.attrgetter(*paths), any(of is not unchanged for of in readers)
     new_out, pointer = fw.allocator((tokens, source.width), source.dtype, call.x), fw.pointer
     new_scratch = fw.allocator((max(whole.scratch_bytes, last.scratch_bytes),), "uint8", call.x)
 
     def run(call: ExpertsCall) -> Tensor:
         operands = operands_of(call)
         if copies:
-            operands = tuple(of(operand) for of, operand in zip(readers.values(), operands, strict=True))
+            operands = tuple(of(operand) for of, operand in zip(readers, operands, strict=True))
         out, scratch = call.out if writes_out else new_out(call.x), new_scratch(call.x)
         enqueue(gpu, fw.stream(device), _remembered(steps_at, pointer(out), pointer(scratch), *map(pointer, operands)))
         return out

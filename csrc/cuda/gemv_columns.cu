@@ -35,18 +35,23 @@ INLINE int first_output(int panel) {
   return IN_HALVES ? output_of(channel, column / BLOCK_CHANNELS) : blockIdx.x * STRIP + column;
 }
 
+// Gives `visit` each panel of a step: its offset in the stage, and its three coordinates.
 // A skipped slot's expert is -1, which lies outside the tensor and so arrives as zeros.
-INLINE void fetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step, u32 barrier) {
+template <class Visit> INLINE void for_each_panel(const Slot (&slots)[SLOTS], int step, Visit visit) {
   const auto [k, input] = Step(step);
-  barrier_arrive_expecting(barrier, STAGE_BYTES);
   UNROLL for (int panel = 0; panel < PANELS; ++panel)
-    tma_load(stage_of(step) + panel * PANEL_BYTES, map, barrier, first_output(panel), input, slots[k].expert,
-             l2_policy<true>());
+    visit(panel * PANEL_BYTES, first_output(panel), input, slots[k].expert);
+}
+
+INLINE void fetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step, u32 barrier) {
+  barrier_arrive_expecting(barrier, STAGE_BYTES);
+  for_each_panel(slots, step, [&](u32 offset, int c0, int c1, int c2) {
+    tma_load(stage_of(step) + offset, map, barrier, c0, c1, c2, l2_policy<true>());
+  });
 }
 
 INLINE void prefetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step) {
-  const auto [k, input] = Step(step);
-  UNROLL for (int panel = 0; panel < PANELS; ++panel) tma_prefetch(map, first_output(panel), input, slots[k].expert);
+  for_each_panel(slots, step, [&](u32, int c0, int c1, int c2) { tma_prefetch(map, c0, c1, c2); });
 }
 
 // A step's inputs as one B operand of mma, whose column n holds the n-th 16 of them.
