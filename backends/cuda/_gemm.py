@@ -35,7 +35,14 @@ class Gemm:
     """Multiplies up to `rows` sorted rows. A down projection is given the gated one that it directly follows."""
 
     def __init__(
-        self, gpu: Gpu, engine: str, projection: Projection, rows: int, input_stride: int, follows: Gemm | None = None
+        self,
+        gpu: Gpu,
+        engine: str,
+        projection: Projection,
+        rows: int,
+        input_stride: int,
+        slots_per_input: int = 1,
+        follows: Gemm | None = None,
     ) -> None:
         choose = {"wgmma": _tiling.wgmma_tiling, "mma": _tiling.mma_tiling, "simt": _tiling.simt_tiling}[engine]
         tiling = choose(projection, rows / projection.experts)
@@ -47,7 +54,7 @@ class Gemm:
 
         weight_tiles = ceil_div(projection.outputs, 128 * tiling.warpgroups)
         jobs = most_tiles(rows, projection.experts, tiling.tile_rows) * weight_tiles
-        constants = {**projection.constants(), **{name.upper(): value for name, value in vars(tiling).items()}}
+        constants = {**projection.constants(), **tiling.constants(), "SLOTS_PER_INPUT": slots_per_input}
         threads, shared, generated = 256, 0, {}
         self.handover: Constants = follows.handover if follows else {"LATE_TILES": 0, "SIGNALS": 0}
         if engine == "mma":
@@ -63,7 +70,7 @@ class Gemm:
             if not tiling.gather:
                 item, strides = ITEM_SIZE[projection.dtype], (input_stride, input_stride * rows)
                 self.input_layout = TensorLayout(item, (projection.inputs, rows, 1), strides, (128 // item, 16))
-        constants |= {**self.handover, "SECOND": follows is not None, "GRAIN": tiling.grain, "SHARED_BYTES": shared}
+        constants |= {**self.handover, "SECOND": follows is not None, "SHARED_BYTES": shared}
         entry = f"gemm_{engine}{'_upright' * tiling.upright}.cu:gemm"
         self.launch = Launch(gpu, entry, _PARAMS, constants, jobs, threads, shared, generated)
 

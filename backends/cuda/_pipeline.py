@@ -50,15 +50,15 @@ class SortedPipeline:
         gpu, up, down, tokens, top_k, x_stride = self.problem = problem
         slots, hidden, inter, item = tokens * top_k, up.inputs, down.inputs, ITEM_SIZE[up.dtype]
         h_row_bytes = inter if up.fp8 else inter * item
-        self.up = Gemm(gpu, engine, up, slots, hidden if up.fp8 else x_stride * item)
+        self.x_rows, copies = (slots, top_k) if up.preweighted else (tokens, 0)
+        self.up = Gemm(gpu, engine, up, slots, hidden if up.fp8 else x_stride * item, slots // self.x_rows)
         self.down = Gemm(gpu, engine, down, slots, h_row_bytes, follows=self.up)
         assert self.up.tile_rows == self.down.tile_rows
-        # See PREWEIGHTED in csrc/cuda/projection.cuh: then each slot has an input row of its own.
-        copies = top_k if up.power_of_two_scales and up.weight_at == "input" else 0
-        self.x_rows = slots if copies else tokens
-        self.sort = Sort(gpu, up.experts, slots, slots // self.x_rows, tile_rows=self.up.tile_rows)
+        self.sort = Sort(gpu, up.experts, slots, tile_rows=self.up.tile_rows)
         vector, self.weigh_last = vector_width(item, hidden), up.weight_at == "output"
-        self.combine = _row_launches.unpermute(gpu, up.dtype, tokens, hidden, vector, top_k, self.weigh_last)
+        self.combine = _row_launches.unpermute(
+            gpu, up.dtype, tokens, hidden, vector, top_k, self.weigh_last, by_slot=True
+        )
         # Then the combine discards what it has read. That measured up to 3% faster, and slower for larger batches.
         self.y_stays_in_l2 = slots * hidden * item <= 0.8 * gpu.l2_bytes
         self.quantize = _row_launches.quantize(gpu, up.dtype, self.x_rows, hidden, up.power_of_two_scales, copies)
@@ -66,14 +66,13 @@ class SortedPipeline:
         self.launches: Sequence[Launch] = [*first, *self.sort.launches, self.up.launch, self.down.launch, self.combine]
 
         layout = Scratch()
+        self.y_at = layout.take(slots * hidden * item)
         self.h_at = layout.take(slots * h_row_bytes)
         self.h_scales_at = layout.take(_row_launches.fp8_scale_bytes(slots, inter) * up.fp8)
-        self.y_at = layout.take(slots * hidden * item)
-        self.row_of_at = layout.take(4 * slots)
         # What the combine does not read borrows the result's memory if it fits, since that is written last.
         early = Scratch()
         self.schedule_at = early.take(schedule_bytes(slots, up.experts, self.up.tile_rows))
-        self.counts_at, self.tokens_at = early.take(self.sort.counts_bytes), early.take(4 * slots)
+        self.counts_at, self.slots_at = early.take(self.sort.counts_bytes), early.take(4 * slots)
         self.row_weights_at = early.take(4 * slots)
         self.x_at = early.take(self.x_rows * hidden * up.fp8)
         self.x_scales_at = early.take(_row_launches.fp8_scale_bytes(self.x_rows, hidden) * up.fp8)
@@ -82,18 +81,18 @@ class SortedPipeline:
         self.scratch_bytes = layout.size
 
     def steps(self, p: Pointers) -> list[Step]:
-        _, up, _, tokens, top_k, x_stride = self.problem
+        _, up, _, tokens, _, x_stride = self.problem
         base = p.scratch
         early = p.out if self.early_at is None else base + self.early_at
-        schedule, row_of, token_of_row = early + self.schedule_at, base + self.row_of_at, early + self.tokens_at
+        schedule, slot_of_row = early + self.schedule_at, early + self.slots_at
         h, h_scales, y = base + self.h_at, base + self.h_scales_at, base + self.y_at
         x, x_scales = early + self.x_at if up.fp8 else p.x, early + self.x_scales_at
         counts, row_weights = early + self.counts_at, 0 if self.weigh_last else early + self.row_weights_at
         discard = self.y_stays_in_l2 and y % 128 == 0
         return [
             *([self.quantize.step(p.x, x_stride, *p.routing_weights, x, x_scales, self.x_rows)] if up.fp8 else []),
-            *self.sort.steps(p.ids, p.routing_weights, counts, row_of, token_of_row, row_weights, 0, schedule),
-            self.up.step(p.up, x, x_scales, token_of_row, row_weights, schedule, h, h_scales),
-            self.down.step(p.down, h, h_scales, 0, 0, schedule, y, 0),
-            self.combine.step(y, up.inputs, row_of, 4, *p.routing_weights, p.out, tokens * top_k, tokens, discard),
+            *self.sort.steps(p.ids, p.routing_weights, counts, 0, slot_of_row, row_weights, 0, schedule),
+            self.up.step(p.up, x, x_scales, slot_of_row, row_weights, schedule, h, h_scales),
+            self.down.step(p.down, h, h_scales, slot_of_row, 0, schedule, y, 0),
+            self.combine.step(y, up.inputs, *p.ids, *p.routing_weights, p.out, up.experts, tokens, discard),
         ]

@@ -16,11 +16,11 @@ def _prepare_permute(call: PermuteCall) -> Runner:
     fw, gpu, device = call.fw, gpu_of(call), call.fw.device(call.x)
     source, slots = Rows(fw, call.x), Packed(fw, call.ids)
     (tokens, top_k), experts, count = call.ids.shape, call.num_experts, call.num_rows
-    sort = Sort(gpu, experts, tokens * top_k, top_k, call.alignment)
-    gather = _row_launches.gather_rows(gpu, source.dtype, count, source.width, source.vector(source.width))
+    sort = Sort(gpu, experts, tokens * top_k, call.alignment)
+    gather = _row_launches.gather_rows(gpu, source.dtype, count, source.width, source.vector(source.width), top_k)
     load([*sort.launches, gather])
     layout = Scratch()
-    counts_at, tokens_at = layout.take(sort.counts_bytes), layout.take(4 * count)
+    counts_at, slots_at = layout.take(sort.counts_bytes), layout.take(4 * count)
 
     def run(call: PermuteCall) -> Permuted:
         x, ids = source.of(call.x), slots.of(call.ids)
@@ -28,10 +28,10 @@ def _prepare_permute(call: PermuteCall) -> Runner:
         offsets, row_of = fw.empty((experts + 1,), "int32", x), fw.empty((tokens, top_k), "int32", x)
         scratch = fw.empty((layout.size,), "uint8", x)
         base, starts = fw.pointer(scratch), fw.pointer(offsets)
-        outputs = fw.pointer(row_of), base + tokens_at, 0, starts, 0
+        outputs = fw.pointer(row_of), base + slots_at, 0, starts, 0
         steps = [
             *sort.steps((fw.pointer(ids), slots.tag), (0, 0), base + counts_at, *outputs),
-            gather.step(fw.pointer(x), source.stride, base + tokens_at, starts + 4 * experts, fw.pointer(rows), count),
+            gather.step(fw.pointer(x), source.stride, base + slots_at, starts + 4 * experts, fw.pointer(rows), count),
         ]
         enqueue(gpu, fw.stream(device), steps)
         return Permuted(rows, offsets, row_of)

@@ -63,6 +63,11 @@ class Projection:
         return self.weight_dtype == "int8"
 
     @property
+    def preweighted(self) -> bool:
+        """Whether the input is weighted before it is quantised. Unless scales are powers of two, after is the same."""
+        return self.gated and self.weight_at == "input" and self.power_of_two_scales
+
+    @property
     def transposed(self) -> bool:
         return self.strides[2] != 1
 
@@ -101,6 +106,7 @@ class Projection:
             "HAS_BIAS": self.has_bias,
             "INTERLEAVED": self.interleaved,
             "WEIGHT_AT": f"WeightAt::{self.weight_at}",
+            "PREWEIGHTED": self.preweighted,
             "POWER_OF_TWO_SCALES": self.power_of_two_scales,
         }
 

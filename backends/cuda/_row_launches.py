@@ -24,18 +24,20 @@ def _launch(
     return Launch(gpu, entry, params, constants, ceil_div(threads, _THREADS), _THREADS)
 
 
-def gather_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int) -> Launch:
-    return _launch(gpu, "permute.cu:gather_rows", "PqPPPq", dtype, width, vector, rows * width // vector)
+def gather_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int, top_k: int) -> Launch:
+    return _launch(gpu, "permute.cu:gather_rows", "PqPPPq", dtype, width, vector, rows * width // vector, TOP_K=top_k)
 
 
 def zero_unused_rows(gpu: Gpu, dtype: str, rows: int, width: int, vector: int) -> Launch:
     threads = min(rows * width // vector, 2 * gpu.sm_count * _THREADS)
-    return _launch(gpu, "permute.cu:zero_unused_rows", "PqPPPq", dtype, width, vector, threads)
+    return _launch(gpu, "permute.cu:zero_unused_rows", "PqPPPq", dtype, width, vector, threads, TOP_K=1)
 
 
-def unpermute(gpu: Gpu, dtype: str, tokens: int, width: int, vector: int, top_k: int, weighted: bool) -> Launch:
-    entry, threads = "unpermute.cu:unpermute", tokens * width // vector
-    return _launch(gpu, entry, "PqPqPqPiii", dtype, width, vector, threads, TOP_K=top_k, WEIGHTED=weighted)
+def unpermute(
+    gpu: Gpu, dtype: str, tokens: int, width: int, vector: int, top_k: int, weighted: bool, by_slot: bool = False
+) -> Launch:
+    threads, options = tokens * width // vector, {"TOP_K": top_k, "WEIGHTED": weighted, "BY_SLOT": by_slot}
+    return _launch(gpu, "unpermute.cu:unpermute", "PqPqPqPiii", dtype, width, vector, threads, **options)
 
 
 def swiglu(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from moe_hal._tensor_checks import FP8_BLOCK
+from moe_hal.backends.cuda._program import Constants
 from moe_hal.backends.cuda._projection import Projection
 
 _HOPPER_SHARED = 227 * 1024  # an SM's, all of which goes to one block
@@ -13,7 +14,7 @@ _PORTABLE_SHARED = 99 * 1024  # what every card from sm_80 on gives one block
 
 @dataclass(frozen=True)
 class Tiling:
-    """Each field becomes the kernel constant of the same name, which csrc/cuda/gemm_*.cu* explain."""
+    """csrc/cuda/gemm_*.cu* explain the fields, under the names that `constants` gives them."""
 
     tile_rows: int
     warpgroups: int = 1
@@ -31,6 +32,10 @@ class Tiling:
     def weight_bytes(self) -> int:
         """In a stage."""
         return self.slabs * self.warpgroups * 128 * 128
+
+    def constants(self) -> Constants:
+        names = ("tile_rows", "warpgroups", "slabs", "stages", "gather", "overlap_steps", "grain")
+        return {name.upper(): getattr(self, name) for name in names}
 
     def stage_bytes(self, projection: Projection) -> int:
         per_token = 256 if projection.int8 else 132 if projection.fp8 else 128

@@ -13,6 +13,7 @@ constexpr int EPILOGUE_BYTES = WARPGROUPS / TEAM * 2 * PIECE_BYTES;
 static_assert(WARPGROUPS % TEAM == 0);
 
 class Epilogue {
+  using Rows = OutputRows<TILE_ROWS / 16, 16>;
   const Params& p;
   const Seat seat;
   const u32 buffers;
@@ -38,22 +39,23 @@ class Epilogue {
     }
   }
 
-  // Eight channels of one token.
-  struct Share { uint4 vector; int token, column; };
+  // Eight channels of one token, which is the same one of the 16 in every piece.
+  struct Share { uint4 vector; int token, row, column; };
 
-  INLINE Share transpose_piece(int first_token, int first_channel, const float (&values)[8]) {
+  INLINE u32 thread_in_team() const { return seat.warpgroup % TEAM * 128 + seat.warp * 32 + seat.lane; }
+  INLINE int token_in_piece() const { return thread_in_team() / (TEAM * 8); }
+
+  INLINE Share transpose_piece(int first_token, int row, int first_channel, const float (&values)[8]) {
     stage_piece(values);
     sync_threads_at(1 + seat.warpgroup / TEAM, TEAM * 128);
-    const u32 thread = seat.warpgroup % TEAM * 128 + seat.warp * 32 + seat.lane;
-    const int token = thread / (TEAM * 8), offset = thread % (TEAM * 8) * 8;
+    const int token = token_in_piece(), offset = thread_in_team() % (TEAM * 8) * 8;
     const uint4 vector = load_shared_vector(buffers + current + token * PIECE_PITCH + 2 * offset);
     current ^= PIECE_BYTES;
-    return {vector, first_token + token, first_channel + offset};
+    return {vector, first_token + token, row, first_channel + offset};
   }
 
   INLINE void store_share(const Job& job, const Share& share) const {
-    const auto [vector, token, column] = share;
-    const i64 row = job.first_row + token;
+    const auto [vector, token, row, column] = share;
     const bool in_row = OUTPUTS % (128 * WARPGROUPS) == 0 || column < CHANNELS;
     const bool wanted = in_row && token < job.rows;
     if constexpr (REQUANTIZE) {
@@ -61,11 +63,11 @@ class Epilogue {
       u32 packed[2];
       unpack_vector<T>(in_row ? vector : uint4{}, rounded);
       const float scale = quantize_block(rounded, packed);
-      store_if(p.output + row * CHANNELS + column, wanted, uint2{packed[0], packed[1]});
-      float* scales = p.output_scales + row * ceil_div(CHANNELS, FP8_BLOCK);
+      store_if(p.output + i64(row) * CHANNELS + column, wanted, uint2{packed[0], packed[1]});
+      float* scales = p.output_scales + i64(row) * ceil_div(CHANNELS, FP8_BLOCK);
       store_if(scales + u32(column) / FP8_BLOCK, wanted && column % FP8_BLOCK == 0, scale);
     } else {
-      store_if((T*)p.output + row * CHANNELS + column, wanted, vector);
+      store_if((T*)p.output + i64(row) * CHANNELS + column, wanted, vector);
     }
   }
 
@@ -86,7 +88,9 @@ class Epilogue {
   INLINE Epilogue(const Params& p, const Seat& seat, u32 memory)
       : p(p), seat(seat), buffers(memory + seat.warpgroup / TEAM * 2 * PIECE_BYTES) {}
 
-  INLINE void store(const Job& job, const Accumulators& acc) {
+  INLINE Rows look_up_rows(const Job& job) const { return {p, job, token_in_piece()}; }
+
+  INLINE void store(const Job& job, const Rows& rows, const Accumulators& acc) {
     float bias[2][2], scale[2][2];
     UNROLL for (int i = 0; i < 4; ++i) {
       const int output = seat.output(job, i / 2, i % 2);
@@ -99,6 +103,7 @@ class Epilogue {
     Share pending;
     UNROLL for (int first = 0; first < TILE_ROWS; first += 16) {
       if (first > 0 && first >= job.rows) break;
+      const int row = rows[first / 16];
       float product[2][8], weight[8];
       UNROLL for (int i = 0; i < 8; ++i) {
         const int token = min(first + i / 4 * 8 + seat.column() + i % 2, job.rows - 1), h = i / 2 % 2;
@@ -114,7 +119,7 @@ class Epilogue {
       }
       UNROLL for (int block = 0; block < (GATED ? 1 : 2); ++block) {
         if (first + block > 0) store_share(job, pending);
-        pending = transpose_piece(first, first_channel + 64 * block, product[block]);
+        pending = transpose_piece(first, row, first_channel + 64 * block, product[block]);
       }
     }
     store_share(job, pending);

@@ -64,6 +64,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
     commit_copies();
   };
 
+  Epilogue epilogue(p, seat, stage_of(0));
+  const auto rows = epilogue.look_up_rows(job);
   Accumulators acc = {};
   NO_UNROLL for (int step = 0; step < STAGES - 1; ++step) fetch(step);
   NO_UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -73,5 +75,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void gemm(const __grid_constant
     multiply_stage(job, seat, stage_of(step), acc);
   }
   __syncthreads();  // the epilogue reuses the first stage
-  Epilogue(p, seat, stage_of(0)).store(job, acc);
+  epilogue.store(job, rows, acc);
 }

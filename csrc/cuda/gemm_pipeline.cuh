@@ -1,8 +1,7 @@
 // The frame of the Hopper GEMMs, and their producer half: one warp claims jobs and loads weights by TMA, and the
 // rest of its warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
 //
-// Config: GATHER (tokens come by cp.async, not TMA), SECOND (the previous kernel is a GEMM on the same
-// schedule), LATE_TILES and SIGNALS (see Handover), SHARED_BYTES.
+// Config: GATHER (tokens come by cp.async, not TMA), LATE_TILES and SIGNALS (see Handover), SHARED_BYTES.
 #pragma once
 #include "gemm_tile.cuh"
 

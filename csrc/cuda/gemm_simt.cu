@@ -34,8 +34,8 @@ INLINE void store_results(const Params& p, const Job& job, const float (&acc)[TO
   UNROLL for (int t = 0; t < TOKENS; ++t) {
     const int token = threadIdx.x / 16 * TOKENS + t;
     if (token >= job.rows) return;
-    const i64 row = job.first_row + token;
-    const float weight = NEEDS_ROUTING_WEIGHT ? p.row_weights[row] : 1.0f;
+    const i64 row = p.output_row(job.first_row + token);
+    const float weight = NEEDS_ROUTING_WEIGHT ? p.row_weights[job.first_row + token] : 1.0f;
     UNROLL for (int i = 0; i < (GATED ? 4 : 8); ++i) {
       const int channel = channel_of(job, i / 4 * 64 + threadIdx.x % 16 * 4 + i % 4);
       if (channel >= CHANNELS) continue;

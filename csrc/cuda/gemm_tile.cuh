@@ -52,6 +52,25 @@ struct Seat {
 
 using Accumulators = float[2][TILE_ROWS / 2];
 
+// The output rows of COUNT of a job's tokens, STRIDE apart, which eight neighbouring lanes store together.
+// They are looked up before the job's arithmetic, which hides the wait, and the eight lanes share the registers.
+template <int COUNT, int STRIDE> class OutputRows {
+  int first_row, looked_up[ceil_div(COUNT, 8)];
+
+ public:
+  INLINE OutputRows(const Params& p, const Job& job, int first_token) : first_row(job.first_row + first_token) {
+    UNROLL for (int i = 0; SECOND && i < COUNT; i += 8) {
+      const int token = first_token + (i + threadIdx.x % 8) * STRIDE;
+      looked_up[i / 8] = p.output_row(job.first_row + min(token, job.rows - 1));
+    }
+  }
+
+  // For a whole warp.
+  INLINE int operator[](int i) const {
+    return SECOND ? __shfl_sync(ALL_LANES, looked_up[i / 8], i % 8, 8) : first_row + i * STRIDE;
+  }
+};
+
 // THREADS threads copy a job's tokens into the panels of a stage, eight to a row. Rows past the job's keep
 // stale values, which reach only columns that are never stored.
 template <int THREADS> struct TokenGather {

@@ -128,9 +128,10 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm(const __grid
     Epilogue epilogue(p, seat, shared_at(EPILOGUE_AT));
     if (FP8 && seat.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
     consume_each_job(p, seat, [&](const Job& job, StageRing& ring) {
+      const auto rows = epilogue.look_up_rows(job);
       Accumulators acc;
       multiply<TILE_ROWS>(job, seat, ring, acc);
-      epilogue.store(job, acc);
+      epilogue.store(job, rows, acc);
     });
     if (FP8 && seat.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // the turn that nobody used
   });

@@ -57,8 +57,10 @@ class Epilogue {
   const Params& p;
   const Job& job;
   const Seat& seat;
+  const OutputRows<4, 4> rows;
 
   INLINE int token(int row) const { return 64 * seat.warpgroup + row; }
+  INLINE int stored_token(int i) const { return token(16 * seat.warp + 4 * i + seat.lane / 8); }
 
   INLINE float product(const Sums& sums, int half, int h, int i, float routing_weight) const {
     const int column = i / 2 * 8 + seat.column() + i % 2;
@@ -84,9 +86,8 @@ class Epilogue {
       if constexpr (GATED)
         v[i] = {__byte_perm(v[i].x, v[i].y, 0x5410), __byte_perm(v[i].z, v[i].w, 0x5410),
                 __byte_perm(v[i].x, v[i].y, 0x7632), __byte_perm(v[i].z, v[i].w, 0x7632)};
-      const int row = token(16 * seat.warp + 4 * i + seat.lane / 8);
-      store_if((Result*)p.output + i64(job.first_row + row) * CHANNELS + channel,
-               row < job.rows && (OUTPUTS % 256 == 0 || channel < CHANNELS), v[i]);
+      store_if((Result*)p.output + i64(rows[i]) * CHANNELS + channel,
+               stored_token(i) < job.rows && (OUTPUTS % 256 == 0 || channel < CHANNELS), v[i]);
     }
   }
 
@@ -122,7 +123,8 @@ class Epilogue {
   }
 
  public:
-  INLINE Epilogue(const Params& p, const Job& job, const Seat& seat) : p(p), job(job), seat(seat) {}
+  INLINE Epilogue(const Params& p, const Job& job, const Seat& seat)
+      : p(p), job(job), seat(seat), rows(p, job, stored_token(0)) {}
 
   INLINE void store(const Sums& sums) const {
     if (token(16 * seat.warp) >= job.rows) return;
@@ -135,9 +137,10 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm(const __grid
   produce_and_consume(p, [&](const Seat& seat) {
     consume_each_job(p, seat, [&](const Job& job, StageRing& ring) {
       if (64 * seat.warpgroup >= job.rows) return pass_over(ring);
+      const Epilogue epilogue(p, job, seat);
       Sums sums;
       multiply(seat, ring, sums);
-      Epilogue(p, job, seat).store(sums);
+      epilogue.store(sums);
     });
   });
 }

@@ -1,10 +1,10 @@
-// Copies token rows into sorted order, and zeroes the rows that belong to no expert.
+// Copies token rows into sorted order, and zeroes the rows that belong to no expert. Config: TOP_K.
 #include "rows.cuh"
 
 struct Params {
   const T* x;
   i64 x_stride;
-  const int* token_of_row;
+  const int* slot_of_row;
   const int* bounds;  // gather_rows: the rows in use. zero_unused_rows: the first in use, and the end.
   T* rows;
   i64 row_count;
@@ -15,9 +15,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void gather_rows(const Params p
   follow_previous_kernel();
   const auto [row, column] = place_of_thread();
   if (row >= p.row_count) return;
-  const int token = row < p.bounds[0] ? p.token_of_row[row] : -1;
+  const int slot = row < p.bounds[0] ? p.slot_of_row[row] : -1;
   Elements elements = {};
-  if (token >= 0) elements = *(const Elements*)(p.x + token * p.x_stride + column);
+  if (slot >= 0) elements = *(const Elements*)(p.x + slot / TOP_K * p.x_stride + column);
   *(Elements*)(p.rows + row * WIDTH + column) = elements;
 }
 

@@ -2,7 +2,8 @@
 //
 // Config: T (activations), W (weights), EXPERTS, INPUTS, OUTPUTS (gate and up together), the weights' strides
 // in elements (EXPERT_STRIDE, OUTPUT_STRIDE, INPUT_STRIDE), the scales' (SCALE_*_STRIDE), HAS_BIAS, INTERLEAVED,
-// WEIGHT_AT, and ACTIVATION, which is `none` for a plain product.
+// WEIGHT_AT, PREWEIGHTED (the input already carries the routing weight), and ACTIVATION, which is `none` for a
+// plain product.
 #pragma once
 #include "activation.cuh"
 #include "fp8.cuh"
@@ -38,10 +39,7 @@ struct Projection {
   INLINE float bias(int expert, int output) const { return HAS_BIAS ? biases[i64(expert) * OUTPUTS + output] : 0.0f; }
 };
 
-// Weighting an expert's input is weighting its product, before the bias. That survives quantisation unless the
-// scales are powers of two. Then the input is weighted before it is quantised.
-constexpr bool PREWEIGHTED = GATED && WEIGHT_AT == WeightAt::input && POWER_OF_TWO_SCALES;
-
+// Weighting an expert's input is weighting its product, before the bias.
 INLINE float finish_product(float product, float bias, float routing_weight) {
   if constexpr (GATED && WEIGHT_AT == WeightAt::input && !PREWEIGHTED) product *= routing_weight;
   return HAS_BIAS ? product + bias : product;

@@ -11,13 +11,13 @@ struct Params {
   Floats weights;      // [slots]
   int* block_counts;   // [blocks, EXPERTS], from count_slots, if that ran
   int* row_of;         // [slots], -1 where skipped
-  int* token_of_row;   // -1 for padding
+  int* slot_of_row;    // -1 for padding
   float* row_weights;
   int* offsets;        // [EXPERTS + 1]
   Schedule* schedule;
   int slots;           // for schedule_offsets, the rows
   int slots_per_warp;  // a multiple of 32
-  int top_k, alignment, tile_rows;
+  int alignment, tile_rows;
 };
 CHECK_PARAMS(Params);
 
@@ -138,7 +138,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Param
     }
     if (p.schedule) schedule_expert(p.schedule, expert, start.row, count[i], start.tile, p.tile_rows);
     if (p.offsets && blockIdx.x == 0) p.offsets[expert] = start.row;
-    for (int pad = count[i] + blockIdx.x; pad < size[i].row; pad += gridDim.x) p.token_of_row[start.row + pad] = -1;
+    for (int pad = count[i] + blockIdx.x; pad < size[i].row; pad += gridDim.x) p.slot_of_row[start.row + pad] = -1;
     start = {start.row + size[i].row, start.tile + size[i].tile};
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) {
@@ -151,10 +151,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Param
     const u32 alike = __match_any_sync(ALL_LANES, expert);
     const int row = expert < 0 ? -1 : cursor[warp][expert] + __popc(alike & ((1u << lane) - 1));
     __syncwarp();
-    if (slot < p.slots) p.row_of[slot] = row;
+    if (p.row_of && slot < p.slots) p.row_of[slot] = row;
     if (expert >= 0) {
       if (alike >> lane == 1) cursor[warp][expert] = row + 1;
-      p.token_of_row[row] = slot / p.top_k;
+      p.slot_of_row[row] = slot;
       if (p.row_weights) p.row_weights[row] = p.weights[slot];
     }
     __syncwarp();

@@ -1,19 +1,26 @@
-// Sums each token's rows in slot order. Config: TOP_K, WEIGHTED.
+// Sums each token's rows in slot order. Config: TOP_K, WEIGHTED, BY_SLOT (the rows are in slot order).
 #include "ptx_memory.cuh"
 #include "rows.cuh"
 
 struct Params {
   const T* rows;
   i64 row_stride;
-  Indices row_of;
+  Indices indices;  // each slot's row, or with BY_SLOT its expert
   Floats weights;
   T* out;
-  int row_count, tokens;
+  int index_limit;  // a slot whose index is not below it is skipped
+  int tokens;
   int discard;  // the rows are scratch in whole aligned lines, and no row has two readers
 };
 CHECK_PARAMS(Params);
 
 constexpr int BATCH = ceil_div(TOP_K, ceil_div(TOP_K, 10));  // rows in flight per thread
+
+// Negative for a skipped slot.
+INLINE int row_of(const Params& p, i64 slot) {
+  const int index = p.indices.below(p.index_limit, slot);
+  return BY_SLOT && index >= 0 ? int(slot) : index;
+}
 
 // Rows that are still in L2 would otherwise be written to memory, though nothing reads them again.
 INLINE void discard_rows(const Params& p, const Place& place) {
@@ -21,7 +28,7 @@ INLINE void discard_rows(const Params& p, const Place& place) {
   if constexpr (WIDTH % LINE == 0 && LANES <= 32) {
     __syncwarp();  // the lanes that share a line have read it
     for (int k = threadIdx.x % LANES; k < TOP_K; k += LANES) {
-      const int row = p.row_of.below(p.row_count, place.row * TOP_K + k);
+      const int row = row_of(p, place.row * TOP_K + k);
       if (row >= 0) discard_line(p.rows + row * p.row_stride + place.column / LINE * LINE);
     }
   }
@@ -42,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) 
     } else {
       UNROLL for (int k = 0; k < BATCH; ++k) weight[k] = p.weights[slot(k)];
     }
-    UNROLL for (int k = 0; k < BATCH; ++k) row[k] = first + k < TOP_K ? p.row_of.below(p.row_count, slot(k)) : -1;
+    UNROLL for (int k = 0; k < BATCH; ++k) row[k] = first + k < TOP_K ? row_of(p, slot(k)) : -1;
     // A skipped slot reads row 0 and ignores it, again to spare a branch.
     UNROLL for (int k = 0; k < BATCH; ++k)
       load_floats(p.rows + max(row[k], 0) * p.row_stride + place.column, values[k]);

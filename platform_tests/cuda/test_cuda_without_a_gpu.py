@@ -154,21 +154,39 @@ def test_warmup_leaves_no_batch_size_to_compile(card, fw, capability, model, for
         assert driver.modules == warmed, f"{tokens} tokens need a kernel that warmup did not load"
 
 
-@pytest.mark.parametrize(("capability", "format"), [(90, "bf16"), (90, "fp8"), (80, "int8"), (80, "fp32")])
-def test_scratch_stays_under_the_cap_for_a_million_tokens(card, fw, monkeypatch, capability, format):
-    driver, shape, tokens = card(capability), Shape(64, 8, 128, 1024), 1_000_003
-    (x, routing), weights = blank_batch(fw, shape, format, tokens), blank_weights(fw, shape, format)
-    assert tokens * shape.top_k * shape.intermediate > 2 * _experts.MAX_SCRATCH_BYTES
+def scratch_bytes(monkeypatch, fw, x, routing, weights, **options):
     allocated, empty = [], type(fw).empty
 
     def counting_empty(self, shape, dtype, like):
         allocated.append(math.prod(shape) * ITEM_SIZE[dtype])
         return empty(self, shape, dtype, like)
 
-    monkeypatch.setattr(type(fw), "empty", counting_empty)
-    y = mh.experts(x, routing, weights, backend="cuda")
-    assert y.shape == x.shape and driver.launches
-    assert 0 < sum(allocated) - y.nbytes <= _experts.MAX_SCRATCH_BYTES
+    with monkeypatch.context() as patches:
+        patches.setattr(type(fw), "empty", counting_empty)
+        y = mh.experts(x, routing, weights, backend="cuda", **options)
+    assert y.shape == x.shape
+    return sum(allocated) - y.nbytes
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+@pytest.mark.parametrize("model", SHAPES)
+def test_scratch_holds_only_each_slots_two_rows(card, fw, monkeypatch, model, format):
+    # vLLM's pipeline holds these too, and at a few tokens nothing else.
+    card(90)
+    shape = SHAPES[model]
+    weights = blank_weights(fw, shape, format)
+    for tokens in (1, 2, 3, 5, 12, 77, 3001):
+        used = scratch_bytes(monkeypatch, fw, *blank_batch(fw, shape, format, tokens), weights, batch_invariant=True)
+        assert 0 < used <= 2 * tokens * shape.top_k * (shape.hidden + shape.intermediate), f"{tokens} tokens"
+
+
+@pytest.mark.parametrize(("capability", "format"), [(90, "bf16"), (90, "fp8"), (80, "int8"), (80, "fp32")])
+def test_scratch_stays_under_the_cap_for_a_million_tokens(card, fw, monkeypatch, capability, format):
+    driver, shape, tokens = card(capability), Shape(64, 8, 128, 1024), 1_000_003
+    (x, routing), weights = blank_batch(fw, shape, format, tokens), blank_weights(fw, shape, format)
+    assert tokens * shape.top_k * shape.intermediate > 2 * _experts.MAX_SCRATCH_BYTES
+    assert 0 < scratch_bytes(monkeypatch, fw, x, routing, weights) <= _experts.MAX_SCRATCH_BYTES
+    assert driver.launches
 
 
 def was_passed(driver, fw, tensor):
