@@ -38,7 +38,7 @@ _OVERLAP_WITH_PREVIOUS = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZAT
 _OUT_OF_MEMORY = 2
 _MAP_DTYPES = {1: 0, 2: 1}  # by item size: a copy needs to know no more
 _MAP_SWIZZLES = {64: 2, 128: 3}  # by the box's row, in bytes
-_L2_PROMOTION_128 = 2
+_L2_PROMOTION_128 = 2  # 256 gains up to 5% for FP8 on an H100, but loses up to 10% on an H200
 TENSOR_MAP_BYTES = 128
 
 

@@ -62,12 +62,9 @@ def wgmma_tiling(projection: Projection, rows_per_expert: float) -> Tiling:
     fewest = 2 if projection.fp8 else 1  # an FP8 scale spans two warpgroups' channels
     # Up to about 100 rows an expert, memory is the limit, and one warpgroup with a deep pipeline reads fastest.
     # Beyond that, the largest tile that fits the registers takes the least from L2.
-    if rows_per_expert <= 12:
-        tiling = Tiling(32, fewest, 2 // fewest, overlap_steps=False)
-    elif rows_per_expert <= 40:
-        tiling = Tiling(64, fewest, 2 // fewest, overlap_steps=False)
-    elif rows_per_expert <= 100 and projection.item_size == 2:
-        tiling = Tiling(128, 1)
+    if rows_per_expert <= (100 if projection.item_size == 2 else 40):
+        tile_rows = 32 if rows_per_expert <= 12 else 64 if rows_per_expert <= 40 else 128
+        tiling = Tiling(tile_rows, fewest, 2 // fewest, overlap_steps=False)
     else:
         tiling = Tiling(128 if projection.item_size == 1 else 176, 2, upright=_can_stand_upright(projection))
     return _fill_stages(replace(tiling, gather=projection.gated or projection.fp8), projection)
