@@ -39,6 +39,13 @@ def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
     return statistics.median(times[1:]) / len(calls)
 
 
+def settle() -> None:
+    """After a change of model. The first timings after gigabytes are freed can otherwise be a fifth too long."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    time.sleep(1)
+
+
 @triton.jit
 def _read(source, sums, BLOCK: tl.constexpr):
     block = tl.program_id(0).to(tl.int64)

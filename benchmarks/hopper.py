@@ -27,7 +27,7 @@ from unittest import mock
 import gpu_peers
 import torch
 import triton
-from gpu_timing import ceilings, graph_us
+from gpu_timing import ceilings, graph_us, settle
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -129,6 +129,7 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
     w = make_weights(shape)
     in_out = mh.ExpertWeights(w.gate_up.mT.contiguous(), w.down.mT.contiguous(), layout="in_out")
     fp16, fp8, int8 = mh.ExpertWeights(w.gate_up.half(), w.down.half()), w.quantize("fp8_block"), w.quantize("int8")
+    settle()
     for tokens in TOKENS:
         batches = make_batches(shape, tokens)
         row = {"model": name, "tokens": tokens, **against_peers(shape, w, batches, limits)}
@@ -145,6 +146,7 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
 def other_rows(limits: tuple[float, float]) -> Iterator[Row]:
     for name, cases in OTHER_CASES.items():
         w = make_weights(SHAPES[name])
+        settle()
         for tokens, skew in cases:
             batches = make_batches(SHAPES[name], tokens, skew)
             yield {"model": name, "tokens": tokens, "skew": skew, **against_peers(SHAPES[name], w, batches, limits)}
