@@ -32,7 +32,7 @@ int cuTensorMapEncodeTiled(uintptr_t map, int dtype, uint32_t rank, uintptr_t ad
                            int l2_promotion, int fill);
 """)
 
-_SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = 16, 36, 37, 38, 75, 76  # CUdevice_attribute
+_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _OVERLAP_WITH_PREVIOUS = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _OUT_OF_MEMORY = 2
@@ -46,7 +46,6 @@ class Gpu(NamedTuple):
     capability: int  # 90 for sm_90
     sm_count: int
     l2_bytes: int
-    bandwidth: int  # of its memory, in bytes a second
     context: int
 
     @property
@@ -96,7 +95,6 @@ def gpu_numbered(ordinal: int) -> Gpu:
         capability=10 * attribute(_MAJOR) + attribute(_MINOR),
         sm_count=attribute(_SM_COUNT),
         l2_bytes=attribute(_L2_BYTES),
-        bandwidth=2 * 1000 * attribute(_MEMORY_KHZ) * attribute(_BUS_BITS) // 8,
         context=_fetch("uintptr_t", cuda.cuDevicePrimaryCtxRetain, doing, device),
     )
 

@@ -18,7 +18,6 @@ _MAX_TOKENS = 4
 # Each slot reads its expert's weights for itself. Past this many repeated bytes, sorting is cheaper.
 _MAX_REPEATED_BYTES = 12 << 20
 _COLUMN_STAGE_BYTES = 128 * 128
-_SECONDS_IN_FLIGHT = 1.88e-6
 
 
 def gemv_objection(gpu: Gpu, projection: Projection, tokens: int, top_k: int) -> str | None:
@@ -47,8 +46,9 @@ def _column_tuning(gpu: Gpu, projection: Projection, slots: int, sums: int) -> d
     strips, stage_inputs = sums * ceil_div(projection.outputs, 64 * panels), 128 // panels
     # About a block for each SM, and between them just enough loads in flight: with more, some blocks fall behind.
     split = min(max(int(gpu.sm_count / strips + 0.5), 1), 8, slots * ceil_div(projection.inputs, stage_inputs))
-    stages = round(gpu.bandwidth * _SECONDS_IN_FLIGHT / (strips * split * _COLUMN_STAGE_BYTES))
-    lead, ahead = (4, 0) if projection.gated else (0, 4)
+    # The same bytes suit an H100 and an H200. Scaling them with the card's bandwidth measured slower.
+    bytes_in_flight, lead, ahead = (6.3e6, 4, 0) if projection.gated else (9.05e6, 0, 2)
+    stages = round(bytes_in_flight / (strips * split * _COLUMN_STAGE_BYTES))
     ring = {"STAGES": min(max(stages, 2), 6), "STAGE_INPUTS": stage_inputs, "LEAD": lead, "AHEAD": ahead}
     return {"THREADS": 128, "PANELS": panels, "SPLIT": split, **ring}
 

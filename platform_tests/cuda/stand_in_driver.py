@@ -14,7 +14,7 @@ from moe_hal.backends.cuda import _driver, _nvrtc, _program
 
 PORTABLE_SHARED_BYTES = 99 * 1024
 _HOPPER_SHARED_BYTES = 227 * 1024
-_SM_COUNT, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = 16, 36, 37, 38, 75, 76
+_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 _MAX_DYNAMIC_SHARED = 8
 
 # The backend's caches are keyed by context, so a new one per stand-in keeps tests, and any real GPU, apart.
@@ -93,9 +93,8 @@ class StandInDriver:
 
     def cuDeviceGetAttribute(self, value, attribute, device):
         major, minor = divmod(self.capability, 10)
-        sms, khz, l2 = (132, 2_619_000, 50 << 20) if major == 9 else (108, 1_593_000, 40 << 20)
-        card = {_SM_COUNT: sms, _MEMORY_KHZ: khz, _BUS_BITS: 5120, _L2_BYTES: l2, _MAJOR: major, _MINOR: minor}
-        return _answer(value, card[attribute])
+        sms, l2 = (132, 50 << 20) if major == 9 else (108, 40 << 20)
+        return _answer(value, {_SM_COUNT: sms, _L2_BYTES: l2, _MAJOR: major, _MINOR: minor}[attribute])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _answer(context, self.context)
