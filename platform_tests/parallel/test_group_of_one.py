@@ -20,6 +20,13 @@ E, H, WIDTH, K = 8, 256, 128, 2
 X = np.random.default_rng(0).standard_normal((32, H)).astype("bfloat16")
 
 
+def one_expert_a_token():
+    """A placement can change the order of a token's sum, and so its last bit. A sum of one term has no order."""
+    routing = random_routing(len(X), E, 1)
+    assert set(routing.ids.ravel()) == set(range(E))
+    return routing
+
+
 def test_a_captured_decode_step_follows_new_routing_and_placements(target, capture, assign, quantization):
     weights = random_weights(E, H, WIDTH, "bfloat16", quantization=quantization)
     ep = ExpertParallel(E, placement=[*range(E), 0, 0, 1, 2], count_loads=True)
@@ -72,7 +79,7 @@ def test_swapping_slots_three_times_leaves_no_scale_behind(target):
 
 
 def test_layers_that_share_a_placement_move_together():
-    ep, routing = ExpertParallel(E), random_routing(len(X), E, K)
+    ep, routing = ExpertParallel(E), one_expert_a_token()
     first = random_weights(E, H, WIDTH, "bfloat16", biases=True)
     layers = [first, first.quantize("int8")]  # they share their biases
     before = [ep.experts(X, routing, weights) for weights in layers]
@@ -87,10 +94,10 @@ def test_a_placement_can_change_outside_pytorch_s_inference_mode():
     torch = pytest.importorskip("torch")
     target, ep = Target("torch"), ExpertParallel(E, count_loads=True)
     local = target.weights(random_weights(E, H, WIDTH, "bfloat16"))
-    arguments = target.tensor(X), [target.tensor(part) for part in random_routing(len(X), E, K)], local
+    arguments = target.tensor(X), [target.tensor(part) for part in one_expert_a_token()], local
     with torch.inference_mode():
         before = ep.experts(*arguments)
-    assert ep.loads(reset=True).sum() == len(X) * K
+    assert ep.loads(reset=True).sum() == len(X)
     ep.apply_placement(range(E)[::-1], local)
     assert_same_bits(ep.experts(*arguments), before)
     with pytest.raises(RuntimeError, match="needs a gradient"):
