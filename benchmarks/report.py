@@ -1,0 +1,274 @@
+"""Writes the GPU figures of README.md and docs/benchmarks.md, and draws their chart, from benchmarks/results.
+
+    python benchmarks/report.py               # from the stored runs
+    python benchmarks/report.py results.json  # first stores a run of hopper.py, in place of its card's last one
+
+It needs no GPU. The chart needs matplotlib.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks/results"
+CHART = ROOT / "docs/benchmarks.svg"
+PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+
+Row = dict[str, Any]
+Run = dict[str, Any]
+Runs = Mapping[str, Run]  # by card
+Measure = Callable[[Row], float | None]  # None where the run left a figure out
+
+
+def card_name(run: Run) -> str:
+    """The short name, such as H100 for NVIDIA H100 80GB HBM3."""
+    return run["card"].removeprefix("NVIDIA ").split()[0]
+
+
+def stored_runs() -> dict[str, Run]:
+    runs = (json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json")))
+    return {card_name(run): run for run in runs}
+
+
+def store(run: Run) -> None:
+    """With a row on each line, so that a diff shows which cases changed."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(f"  {json.dumps(row)}" for row in value) + "\n ]"
+        return json.dumps(value)
+
+    entries = ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in run.items())
+    (RESULTS / f"{card_name(run).lower()}.json").write_text(f"{{\n{entries}\n}}\n")
+
+
+def value(key: str) -> Measure:
+    return lambda row: row.get(key)
+
+
+def best_peer(row: Row) -> float:
+    return min(row["vllm"], row["grouped_mm"])
+
+
+def ratio(numerator: str | Measure, denominator: str) -> Measure:
+    above = value(numerator) if isinstance(numerator, str) else numerator
+    return lambda row: top / row[denominator] if (top := above(row)) and row.get(denominator) else None
+
+
+def rows_of(
+    run: Run, section: str, fewest: int = 1, most: float = float("inf"), format: str | None = None
+) -> list[Row]:
+    rows = (row for row in run.get(section, []) if fewest <= row["tokens"] <= most)
+    return [row for row in rows if row.get("format") == format]
+
+
+SPEEDUP, OVER_HUMMING, OVER_VLLM = ratio(best_peer, "bf16"), ratio("humming_us", "ours_us"), ratio("vllm", "ours")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A ratio's geometric mean over some cases of a run, and its worst case if `worst` is `min` or `max`."""
+
+    name: str
+    rows: Callable[[Run], list[Row]]
+    measure: Measure
+    worst: Callable[[Iterable[float]], float] | None = min
+    headline: bool = False
+
+    def cell(self, run: Run) -> str:
+        values = [figure for row in self.rows(run) if (figure := self.measure(row))]
+        if not values:
+            return "-"
+        return f"{geometric_mean(values):.2f}x" + (f" ({self.worst(values):.2f}x)" if self.worst else "")
+
+
+def cases(section: str, **bounds: Any) -> Callable[[Run], list[Row]]:
+    return lambda run: rows_of(run, section, **bounds)
+
+
+EXPERTS, DECODE = cases("experts"), cases("experts", most=128)
+SPEEDUPS = (
+    Summary("bf16 `experts` over the best peer, at 1 to 8,192 tokens", EXPERTS, SPEEDUP, headline=True),
+    Summary("The same at 1 token", cases("experts", most=1), SPEEDUP, headline=True),
+    Summary("The same at 8,192 tokens", cases("experts", fewest=8192), SPEEDUP, headline=True),
+    Summary("The same on other shapes, odd batches and skewed routing", cases("other"), SPEEDUP),
+    Summary("FP8 over the best bf16 peer, up to 128 tokens", DECODE, ratio(best_peer, "fp8"), headline=True),
+    Summary("INT8 over the best bf16 peer, up to 128 tokens", DECODE, ratio(best_peer, "int8"), headline=True),
+    Summary("`mxfp4` over Humming", cases("formats", format="mxfp4"), OVER_HUMMING, headline=True),
+    Summary("`int4` over Humming", cases("formats", format="int4"), OVER_HUMMING, headline=True),
+    Summary("`fp8_block` over Humming", cases("formats", format="fp8_block"), OVER_HUMMING, None),
+    Summary("Fused noaux_tc over vLLM, up to 128 tokens", cases("router", most=128), OVER_VLLM, headline=True),
+    Summary("The same from 8,192 tokens", cases("router", fewest=8192), OVER_VLLM, headline=True),
+)
+STREAMING = cases("experts", fewest=16, most=128)
+COSTS = (
+    Summary('Time with `"in_out"` against `"out_in"`', EXPERTS, ratio("in_out", "bf16"), max),
+    Summary("Time in fp16 against bf16", EXPERTS, ratio("fp16", "bf16"), max),
+    Summary("Time with `batch_invariant=True` against the default", EXPERTS, ratio("invariant", "bf16"), max),
+    Summary("Time against the floor, at 16 to 128 tokens", STREAMING, ratio("bf16", "floor"), max),
+    Summary("The best peer's time against that floor", STREAMING, ratio(best_peer, "floor"), max),
+    Summary("Time of the FP8 layer against DeepGEMM's two GEMMs alone", EXPERTS, ratio("fp8", "deepgemm_fp8"), max),
+    Summary(
+        "Scratch memory against vLLM's",
+        lambda run: rows_of(run, "experts") + rows_of(run, "other"),
+        ratio("scratch", "vllm_scratch"),
+        max,
+    ),
+)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def summaries(title: str, measures: Iterable[Summary], runs: Runs) -> str:
+    rows = ([measure.name, *map(measure.cell, runs.values())] for measure in measures)
+    return table([title, *runs], (row for row in rows if set(row[1:]) != {"-"}))
+
+
+def figure(number: float | None, is_ratio: bool = False) -> str:
+    if number is None:
+        return "-"
+    if is_ratio:
+        return f"**{number:.2f}x**" if number < 1 else f"{number:.2f}x"
+    return f"{number:,.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
+
+
+def by_case(runs: Runs, section: str, labels: Sequence[str], columns: Mapping[str, Measure]) -> str:
+    """A line for each case, with the columns once for each card that ran the section."""
+    found = {
+        card: {tuple(row[label] for label in labels): row for row in run[section]}
+        for card, run in runs.items()
+        if run.get(section)
+    }
+    first = next(iter(columns))
+    header = [f"{card}: {name}" if name == first else name for card in found for name in columns]
+
+    def line(case: tuple[Any, ...]) -> list[str]:
+        cells = [part if isinstance(part, str) else f"{part:,}" for part in case]
+        for rows in found.values():
+            cells += [
+                figure(of(rows[case]) if case in rows else None, name == "speed-up") for name, of in columns.items()
+            ]
+        return cells
+
+    lines = map(line, dict.fromkeys(case for rows in found.values() for case in rows))
+    return table([*map(str.capitalize, labels), *header], lines, labels.index("tokens"))
+
+
+def host_time(runs: Runs) -> str:
+    times = [row["host_us"] for run in runs.values() for row in run["host"]]
+    text = f"Outside a CUDA graph, `route` plus `experts` cost {min(times):.0f} to {max(times):.0f} µs of host time"
+    text += " for a token count that has been used before."
+    for card, run in runs.items():
+        if counts := run.get("new_counts"):
+            text += f"\nOn the {card}'s host, a new count cost {counts['unseen_us']:,.0f} µs"
+            text += f" where a repeated one cost {counts['repeat_us']:,.0f} µs."
+    return text
+
+
+def setups(runs: Runs) -> str:
+    def line(run: Run) -> list[str]:
+        versions = [run[name] for name in ("moe_hal", "torch", "triton")]
+        return [run["card"], *versions, f"{run['flops'] / 1e12:.0f} TFLOP/s", f"{run['bandwidth'] / 1e12:.2f} TB/s"]
+
+    header = ("Card", "moe_hal", "PyTorch", "Triton", "Measured bf16 rate", "Measured read rate")
+    return table(header, map(line, runs.values()), 4)
+
+
+def details(runs: Runs) -> str:
+    case = ("model", "tokens")
+    peers = {"floor": value("floor"), "best peer": best_peer, "moe_hal": value("bf16"), "speed-up": SPEEDUP}
+    narrow = {name: value(name.lower()) for name in ("bf16", "FP8", "INT8")} | {"DeepGEMM": value("deepgemm_fp8")}
+    humming = {"floor": value("floor_us"), "Humming": value("humming_us"), "moe_hal": value("ours_us")}
+    router = {"vLLM": value("vllm"), "moe_hal": value("ours"), "speed-up": OVER_VLLM}
+    each_call = {"each call": value("host_us"), "packing anew": value("repacking_us"), "one `add_`": value("add_us")}
+    first_call = {"empty cache": value("empty_cache_s"), "full cache": value("full_cache_s")}
+    sections = (
+        ("bf16 `experts` (µs)", "experts", case, peers),
+        ("Other shapes, odd batches and skewed routing (µs)", "other", (*case, "skew"), peers),
+        ("FP8 and INT8 weights (µs)", "experts", case, narrow),
+        ("Formats beside Humming (µs)", "formats", ("format", "shape", "tokens"), humming | {"speed-up": OVER_HUMMING}),
+        ("Fused noaux_tc (µs)", "router", case, router),
+        ("Host time (µs)", "host", ("tokens",), each_call),
+        ("A shape's first call (s)", "host", ("tokens",), first_call),
+    )
+    return "\n\n".join(
+        f"### {title}\n\n{by_case(runs, section, labels, columns)}"
+        for title, section, labels, columns in sections
+        if any(run.get(section) for run in runs.values())
+    )
+
+
+def regions(runs: Runs) -> dict[str, str]:
+    headlines = summaries("Speed-up: geometric mean (worst case)", (s for s in SPEEDUPS if s.headline), runs)
+    overview = (setups(runs), summaries("Speed-up", SPEEDUPS, runs), summaries("Cost", COSTS, runs), host_time(runs))
+    return {"headlines": f"{headlines}\n\n{host_time(runs)}", "overview": "\n\n".join(overview), "cases": details(runs)}
+
+
+def rewritten(page: str, runs: Runs) -> str:
+    """`page` with fresh text between each `<!-- report.py: NAME -->` and the next `<!-- end -->`."""
+    texts = regions(runs)
+    region = r"(<!-- report\.py: (\w+) -->).*?(<!-- end -->)"
+    return re.sub(region, lambda found: f"{found[1]}\n\n{texts[found[2]]}\n\n{found[3]}", page, flags=re.DOTALL)
+
+
+def chart_description(runs: Runs) -> str:
+    """The chart's figures in words. The SVG carries them, which shows without matplotlib whether it is current."""
+    return " ".join(
+        f"{card}: {', '.join(f'{SPEEDUP(row):.2f}' for row in run['experts'])}." for card, run in runs.items()
+    )
+
+
+def draw(runs: Runs) -> None:
+    """One panel for each model, and in it one bar for each token count and card."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    models = list(dict.fromkeys(row["model"] for run in runs.values() for row in run["experts"]))
+    counts = sorted({row["tokens"] for run in runs.values() for row in run["experts"]})
+    width = 0.8 / len(runs)
+    # Text stays text, which keeps the file small, and the salt fixes ids that would change with each run.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moe_hal", "font.size": 9}):
+        chart = Figure(figsize=(10, 3.2), layout="constrained")
+        panels = chart.subplots(1, len(models), sharey=True, squeeze=False)[0]
+        for panel, model in zip(panels, models, strict=True):
+            for index, (card, run) in enumerate(runs.items()):
+                rows = [row for row in run["experts"] if row["model"] == model]
+                places = [counts.index(row["tokens"]) + (index + 0.5) * width - 0.4 for row in rows]
+                panel.bar(places, [SPEEDUP(row) - 1 for row in rows], width, bottom=1, label=card)
+            panel.axhline(1, color="black", linewidth=0.8)
+            panel.set(title=model, xlabel="tokens", axisbelow=True)
+            panel.set_xticks(range(len(counts)), map(str, counts), fontsize=8)
+            panel.grid(axis="y", color="0.9")
+            panel.spines[:].set_visible(False)
+            panel.tick_params(length=0)
+        panels[0].yaxis.set_major_formatter("{x:.1f}x")
+        panels[-1].legend(frameon=False)
+        chart.suptitle("bf16 experts: speed-up over the faster of vLLM and torch._grouped_mm")
+        unstamped = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        chart.savefig(CHART, metadata={"Description": chart_description(runs), **unstamped})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path, nargs="?", help="the JSON that hopper.py wrote")
+    if results := parser.parse_args().results:
+        store(json.loads(results.read_text()))
+    runs = stored_runs()
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
+    draw(runs)
+
+
+if __name__ == "__main__":
+    main()

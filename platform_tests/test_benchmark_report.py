@@ -1,0 +1,35 @@
+"""The GPU figures in the README and the docs are those of the stored runs."""
+
+import pytest
+
+from benchmarks import report
+
+STALE = "run: python benchmarks/report.py"
+
+
+@pytest.mark.parametrize("path", report.PAGES, ids=lambda path: path.name)
+def test_the_figures_are_current(path):
+    page, runs = path.read_text(encoding="utf-8"), report.stored_runs()
+    assert page == report.rewritten(page, runs), STALE
+    for row in runs["H100"]["experts"]:
+        row["bf16"] *= 1.1
+    assert page != report.rewritten(page, runs), "the page has lost its markers"
+
+
+def test_the_chart_is_current():
+    assert report.chart_description(report.stored_runs()) in report.CHART.read_text(encoding="utf-8"), STALE
+
+
+def test_a_section_that_one_card_ran_is_summed_up_for_that_card():
+    runs = report.stored_runs()
+    for run in runs.values():
+        run.pop("formats", None)
+    case = {"format": "int4", "shape": "tiny", "floor_us": 5, "ours_us": 10}
+    runs["H200"]["formats"] = [{**case, "tokens": n, "humming_us": us} for n, us in ((1, 80), (2, 5), (3, None))]
+    runs["H200"]["new_counts"] = {"repeat_us": 40, "unseen_us": 50}
+    regions = report.regions(runs)
+    assert "| `int4` over Humming | - | 2.00x (0.50x) |" in regions["headlines"]
+    assert "mxfp4" not in regions["headlines"]
+    assert "a new count cost 50 µs where a repeated one cost 40 µs" in regions["headlines"]
+    assert "| int4 | tiny | 2 | 5.00 | 5.00 | 10.0 | **0.50x** |" in regions["cases"]
+    assert "| int4 | tiny | 3 | 5.00 | - | 10.0 | - |" in regions["cases"]
