@@ -23,7 +23,7 @@ REQUIRE_HARDWARE = "--require-hardware"
 
 def accelerator_platforms() -> list[str]:
     """The backend folders that detect a platform. They are read as text: nox's own Python may lack NumPy."""
-    sources = sorted((ROOT / "backends").glob("*/__init__.py"))
+    sources = sorted((ROOT / "backends").glob("[!_]*/__init__.py"))
     names = [source.parent.name for source in sources if re.search(r"\bdetect=(?!None)", source.read_text())]
     return [name for name in names if name != "cpu"]
 

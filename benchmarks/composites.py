@@ -15,10 +15,10 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import moe_hal as mh
-from moe_hal._calls import ExpertsCall, GroupedGemmCall
-from moe_hal._dispatch import runner_for
+from moe_hal._cli._shapes import SHAPES, Shape
+from moe_hal._contract import ExpertsCall, GroupedGemmCall
+from moe_hal._dispatch.dispatcher import runner_for
 from moe_hal._frameworks import framework_of
-from moe_hal._model_shapes import SHAPES, Shape
 from moe_hal.backends.composite import _experts, _gemm
 from moe_hal.testing import relative_error, tolerance
 

@@ -33,8 +33,8 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import moe_hal as mh
-from moe_hal import _dispatch
-from moe_hal._model_shapes import SHAPES, Shape
+from moe_hal._cli._shapes import SHAPES, Shape
+from moe_hal._dispatch import dispatcher
 from moe_hal.backends.cuda import _experts, _program
 from moe_hal.testing import assert_close, assert_routing, tolerance
 
@@ -190,7 +190,7 @@ def host_rows() -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MOE_HAL_CACHE_DIR=cache):
             for state in ("empty_cache_s", "full_cache_s"):
                 _program.forget_modules()
-                _dispatch.forget_choices()
+                dispatcher.forget_choices()
                 row[state] = host_seconds(layer)
         row["host_us"] = host_us(layer)
         row["repacking_us"] = host_us(lambda layer=layer: (_experts._remembered.cache_clear(), layer()))

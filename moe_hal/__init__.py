@@ -3,14 +3,13 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from moe_hal._config import Activation, Permuted, RouterConfig, Routing
-from moe_hal._dispatch import Explanation
-from moe_hal._errors import FallbackWarning, UnsupportedError
+from moe_hal._base.errors import FallbackWarning, UnsupportedError
+from moe_hal._contract import Activation, ExpertWeights, Permuted, RouterConfig, Routing
+from moe_hal._dispatch.dispatcher import Explanation
+from moe_hal._dispatch.platform import Platform, current_platform, platform_of
 from moe_hal._layer import MoELayer
 from moe_hal._ops import experts, explain, grouped_gemm, permute, route, swiglu, unpermute
-from moe_hal._platform import Platform, current_platform, platform_of
 from moe_hal._warmup import warmup
-from moe_hal._weights import ExpertWeights
 
 __version__ = "0.1.0"
 

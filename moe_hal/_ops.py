@@ -7,14 +7,29 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, RouteCall, SwigluCall, UnpermuteCall
-from moe_hal._config import SILU, Activation, Permuted, RouterConfig, Routing, as_activation, check_count
-from moe_hal._dispatch import Explanation, choose, forced_backend, runner_for
+from moe_hal._base.limits import MAX_ALIGNMENT, MAX_EXPERTS
+from moe_hal._base.validate import check_count
+from moe_hal._contract import (
+    SILU,
+    Activation,
+    Call,
+    ExpertsCall,
+    ExpertWeights,
+    GroupedGemmCall,
+    PermuteCall,
+    Permuted,
+    RouteCall,
+    RouterConfig,
+    Routing,
+    SwigluCall,
+    UnpermuteCall,
+    as_activation,
+    finish_weights,
+)
+from moe_hal._dispatch.dispatcher import Explanation, choose, forced_backend, runner_for
+from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import Tensor
-from moe_hal._limits import MAX_ALIGNMENT, MAX_EXPERTS
-from moe_hal._scoring import finish_weights
-from moe_hal._tracing import Tracer, adapter_for, outside_paddle_graph
-from moe_hal._weights import ExpertWeights
+from moe_hal._frameworks.tracing import outside_paddle_graph
 
 
 def _run(call: Call, backend: str | None) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from moe_hal._config import RouterConfig, check_choice, check_count
+from moe_hal._base.limits import MAX_ROWS, MAX_TOP_K
+from moe_hal._base.validate import check_choice, check_count
+from moe_hal._contract import ExpertWeights, RouterConfig
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
-from moe_hal._limits import MAX_ROWS, MAX_TOP_K
 from moe_hal._ops import experts, route
-from moe_hal._weights import ExpertWeights
 
 
 def warmup(

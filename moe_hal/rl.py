@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from moe_hal._config import check_count
+from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
+from moe_hal._base.validate import check_count, check_size
+from moe_hal._contract import TENSOR_FIELDS, ExpertWeights
 from moe_hal._frameworks import FLOATS, INDICES, Tensor, framework_of
-from moe_hal._limits import MAX_EXPERTS, MAX_ROWS
-from moe_hal._tensor_checks import check_size, check_tensor
-from moe_hal._weights import TENSOR_FIELDS, ExpertWeights
-from moe_hal._writes import put_rows
+from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.writes import put_rows
 
 __all__ = ["RoutingRecord", "update_weights"]
 

@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal._calls import Call, ExpertsCall, GroupedGemmCall, PermuteCall, SwigluCall, UnpermuteCall
-from moe_hal._frameworks import Tensor
-from moe_hal._scratch import chunks, join, scratch_values
+from moe_hal.plugin import (
+    Call,
+    ExpertsCall,
+    GroupedGemmCall,
+    PermuteCall,
+    SwigluCall,
+    Tensor,
+    UnpermuteCall,
+    chunks,
+    join_chunks,
+    scratch_values,
+)
 
 # Every run of tokens reads the weights again, so runs are longer than the primitives' own chunks.
 _RUN_FACTOR = 4
@@ -51,4 +60,4 @@ def experts(call: ExpertsCall, run: Callable[[Call], Any]) -> Tensor:
         if call.batch_invariant:  # dispatch goes by strides and alignment too
             x, weights, ids = fw.clone(x), fw.clone(weights), fw.clone(ids)
         pieces.append(_run_tokens(call._replace(x=x, routing_weights=weights, ids=ids), run))
-    return join(fw, pieces)
+    return join_chunks(fw, pieces)

@@ -7,11 +7,9 @@ import itertools
 import math
 from collections.abc import Callable
 
-from moe_hal._calls import GroupedGemmCall
-from moe_hal._frameworks import CPU, Tensor
-from moe_hal._quantization import decode, round_rows_to_fp8, values_per_matrix
-from moe_hal._scratch import chunks, join, scratch_values
+from moe_hal._formats import decode, round_rows_to_fp8, values_per_matrix
 from moe_hal.backends.composite._indexing import at_most, run_of, running_max, starts_of
+from moe_hal.plugin import CPU, GroupedGemmCall, Tensor, chunks, join_chunks, scratch_values
 
 # Fetching an expert's matrix takes roughly as long as multiplying it by this many rows.
 _ROWS_PER_FETCH = 128
@@ -27,7 +25,7 @@ def _operand(call: GroupedGemmCall) -> Tensor:
     if fw.dtype(call.weights) != "float8_e4m3fn":
         return fw.contiguous(rows)
     parts = chunks(rows.shape[0], rows.shape[1], scratch_values(fw, rows))
-    return join(fw, [round_rows_to_fp8(fw, rows[part], call.power_of_two_scales) for part in parts])
+    return join_chunks(fw, [round_rows_to_fp8(fw, rows[part], call.power_of_two_scales) for part in parts])
 
 
 def _multiply(call: GroupedGemmCall, tiles: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
@@ -136,7 +134,7 @@ def by_slices(call: GroupedGemmCall) -> Tensor:
         if start < stop:
             tile = rows[start:stop].reshape([1, stop - start, -1])
             pieces.append(_multiply(call, tile, functools.partial(fw.get_rows, part=slice(expert, expert + 1))))
-    return join(fw, pieces + zeros(count - offsets[-1]))
+    return join_chunks(fw, pieces + zeros(count - offsets[-1]))
 
 
 def by_framework(call: GroupedGemmCall) -> Tensor:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from moe_hal._frameworks import Framework, Tensor
-from moe_hal._scratch import scratch_values
+from moe_hal.plugin import Framework, Tensor, scratch_values
 
 
 def _table_values(fw: Framework, like: Tensor) -> int:

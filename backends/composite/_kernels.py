@@ -9,12 +9,21 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from moe_hal._backend import Runner
-from moe_hal._calls import OP_OF_CALL, Call, ExpertsCall, GroupedGemmCall, lead_tensor
-from moe_hal._dispatch import run_primitive
-from moe_hal._platform import platform_of
 from moe_hal.backends.composite import _experts, _gemm, _route, _rows
-from moe_hal.plugin import Kernel
+from moe_hal.plugin import (
+    Call,
+    ExpertsCall,
+    GroupedGemmCall,
+    Kernel,
+    PermuteCall,
+    RouteCall,
+    Runner,
+    SwigluCall,
+    UnpermuteCall,
+    lead_tensor,
+    platform_of,
+    run_primitive,
+)
 
 # Other devices may compile per shape, as Gaudi does, so they get the form that assumes least.
 _EAGER_DEVICES = ("cpu", "cuda", "gpu", "xpu")
@@ -56,7 +65,7 @@ def _plainly(run: Runner) -> Runner:
 
 
 def _run_static(call: Call) -> Any:
-    return _STATIC[OP_OF_CALL[type(call)]](call)
+    return _STATIC[type(call)][1](call)
 
 
 def _static_experts(call: ExpertsCall) -> Any:
@@ -64,13 +73,13 @@ def _static_experts(call: ExpertsCall) -> Any:
     return _experts.experts(call, run_primitive if _wants_static_shapes(call) else _run_static)
 
 
-_STATIC: dict[str, Runner] = {
-    "route": functools.partial(_route.route, best=_route.best_by_rounds),
-    "permute": functools.partial(_rows.permute, sort=False),
-    "grouped_gemm": _gemm.by_tiles,
-    "swiglu": _rows.swiglu,
-    "unpermute": _rows.unpermute,
-    "experts": _static_experts,
+_STATIC: dict[type, tuple[str, Runner]] = {
+    RouteCall: ("route", functools.partial(_route.route, best=_route.best_by_rounds)),
+    PermuteCall: ("permute", functools.partial(_rows.permute, sort=False)),
+    GroupedGemmCall: ("grouped_gemm", _gemm.by_tiles),
+    SwigluCall: ("swiglu", _rows.swiglu),
+    UnpermuteCall: ("unpermute", _rows.unpermute),
+    ExpertsCall: ("experts", _static_experts),
 }
 
 
@@ -90,5 +99,5 @@ KERNELS = [
     Kernel(
         "experts", "primitives", _plainly(functools.partial(_experts.experts, run=run_primitive)), _wants_static_shapes
     ),
-    *(Kernel(op, "static", _plainly(run)) for op, run in _STATIC.items()),
+    *(Kernel(op, "static", _plainly(run)) for op, run in _STATIC.values()),
 ]

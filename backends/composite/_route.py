@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from moe_hal._calls import RouteCall
-from moe_hal._config import RouterConfig, Routing
-from moe_hal._frameworks import Framework, Tensor
-from moe_hal._scoring import finish_weights, make_finite, scores_and_choice
-from moe_hal._scratch import chunks, join, scratch_values
 from moe_hal.backends.composite._indexing import index_or
+from moe_hal.plugin import (
+    Framework,
+    RouteCall,
+    RouterConfig,
+    Routing,
+    Tensor,
+    chunks,
+    finish_weights,
+    join_chunks,
+    make_finite,
+    scores_and_choice,
+    scratch_values,
+)
 
 # The int32 columns of each row's `count` best values, best first, with ties going to the lower column.
 # A row must have that many values above -inf, and no NaN.
@@ -88,4 +96,4 @@ def route(call: RouteCall, best: Best) -> Routing:
             columns, valid = index_or(fw, call.replay_ids[part], experts, 0)
             ids.append(_replayed_ids(fw, call.replay_ids[part]))
             weights.append(fw.where(valid, _take_columns(fw, scores[part], columns), 0.0))
-    return Routing(finish_weights(fw, join(fw, weights), call.config), join(fw, ids))
+    return Routing(finish_weights(fw, join_chunks(fw, weights), call.config), join_chunks(fw, ids))

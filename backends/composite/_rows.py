@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import math
 
-from moe_hal._calls import PermuteCall, SwigluCall, UnpermuteCall
-from moe_hal._config import Activation, Permuted
-from moe_hal._frameworks import Framework, Tensor
-from moe_hal._scratch import chunks, join, scratch_values
 from moe_hal.backends.composite._indexing import at_most, count_up_to, index_or, radix_order, run_of, starts_of
+from moe_hal.plugin import (
+    Activation,
+    Framework,
+    PermuteCall,
+    Permuted,
+    SwigluCall,
+    Tensor,
+    UnpermuteCall,
+    chunks,
+    join_chunks,
+    scratch_values,
+)
 
 
 def permute(call: PermuteCall, sort: bool) -> Permuted:
@@ -64,7 +72,7 @@ def swiglu(call: SwigluCall) -> Tensor:
         if call.row_scale is not None:
             result = result * fw.cast(call.row_scale[part], "float32").reshape([-1, 1])
         pieces.append(fw.cast(result, fw.dtype(call.x)))
-    return join(fw, pieces)
+    return join_chunks(fw, pieces)
 
 
 def unpermute(call: UnpermuteCall) -> Tensor:
@@ -83,4 +91,4 @@ def unpermute(call: UnpermuteCall) -> Tensor:
         for slot in range(1, top_k):
             total = total + terms[slot]
         pieces.append(fw.cast(total, fw.dtype(call.rows)))
-    return join(fw, pieces)
+    return join_chunks(fw, pieces)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal._calls import Call
-from moe_hal._config import Activation, Permuted, Routing
 from moe_hal.backends.cpu._library import library
 from moe_hal.backends.cpu._threads import team
 from moe_hal.plugin import (
+    Activation,
+    Call,
     ExpertsCall,
     Framework,
     GroupedGemmCall,
     Kernel,
     PermuteCall,
+    Permuted,
     RouteCall,
+    Routing,
     SwigluCall,
     Tensor,
     UnpermuteCall,

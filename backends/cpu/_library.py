@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 import cffi
 
-from moe_hal._cache import cached_build
-from moe_hal.plugin import KernelUnavailable
+from moe_hal.plugin import KernelUnavailable, cached_build
 
 # Contraction is off so that results do not depend on how the compiler treats each copy of a loop.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-pthread")

@@ -6,8 +6,6 @@ import functools
 import operator
 from collections.abc import Callable
 
-from moe_hal._backend import Runner
-from moe_hal._calls import input_paths
 from moe_hal.backends.cuda._driver import Gpu, Step, enqueue
 from moe_hal.backends.cuda._gemm import ENGINES, engine_objection
 from moe_hal.backends.cuda._gemv import GemvPipeline, gemv_objection
@@ -15,7 +13,7 @@ from moe_hal.backends.cuda._operands import Packed, Rows, ceil_div, cuda_kernel,
 from moe_hal.backends.cuda._pipeline import Pipeline, Pointers, Problem, SortedPipeline
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._projection import projections_of
-from moe_hal.plugin import ExpertsCall, Tensor
+from moe_hal.plugin import ExpertsCall, Runner, Tensor
 
 # Each chunk reads the weights again, so the cap is generous: DeepSeek-V3 takes 14,000 tokens at once.
 MAX_SCRATCH_BYTES = 2 << 30
@@ -52,7 +50,7 @@ def _prepare(make: Callable[[Problem], Pipeline], call: ExpertsCall) -> Runner:
     source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None)
     slots, factors = Packed(fw, call.ids), Packed(fw, call.routing_weights)
     extras = {name: Packed(fw, tensor) for name, tensor in w.tensors().items() if name not in ("gate_up", "down")}
-    paths = input_paths(call)
+    paths = ["x", "routing_weights", "ids", *(f"weights.{name}" for name in w.tensors())]
     names = [path.removeprefix("weights.") for path in paths]
     writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _driver, _tiling
 from moe_hal.backends.cuda._driver import Gpu, Step, TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
@@ -10,6 +9,7 @@ from moe_hal.backends.cuda._program import Constants, Launch
 from moe_hal.backends.cuda._projection import Projection
 from moe_hal.backends.cuda._sort import most_tiles, too_many_experts
 from moe_hal.backends.cuda._wgmma import wgmma_header
+from moe_hal.plugin import ITEM_SIZE
 
 ENGINES = ("wgmma", "mma", "simt")
 _PARAMS = "128s128sPPPqPPPPPPPIi"

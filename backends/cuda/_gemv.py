@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from moe_hal._frameworks import ITEM_SIZE
-from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal.backends.cuda import _driver
 from moe_hal.backends.cuda._driver import Gpu, Step, TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._pipeline import Pointers, Problem
 from moe_hal.backends.cuda._program import Launch
 from moe_hal.backends.cuda._projection import Projection
+from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 _PARAMS = "PPPqPqPqPqP"
 _MAX_TOKENS = 4

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-from moe_hal._backend import Runner
 from moe_hal.backends.cuda import _row_launches
 from moe_hal.backends.cuda._driver import Gpu, enqueue
 from moe_hal.backends.cuda._gemm import ENGINES, Gemm, engine_objection
@@ -12,7 +11,7 @@ from moe_hal.backends.cuda._operands import MAX_SPAN_BYTES, Packed, Rows, Scratc
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._projection import projection_of
 from moe_hal.backends.cuda._sort import ScheduleOffsets, schedule_bytes
-from moe_hal.plugin import GroupedGemmCall, Tensor
+from moe_hal.plugin import GroupedGemmCall, Runner, Tensor
 
 
 def _objection(engine: str, call: GroupedGemmCall, gpu: Gpu) -> str | None:

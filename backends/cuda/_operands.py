@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal._backend import Runner
-from moe_hal._calls import Call, lead_tensor
-from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _driver
 from moe_hal.backends.cuda._driver import Gpu
-from moe_hal.plugin import Framework, Kernel, KernelUnavailable, Tensor
+from moe_hal.plugin import ITEM_SIZE, Call, Framework, Kernel, KernelUnavailable, Runner, Tensor, lead_tensor
 
 MAX_SPAN_BYTES = 1 << 36  # a gather counts 16-byte vectors in 32 bits
 FLOAT_KINDS = {"float32": 0, "bfloat16": 1, "float16": 2, "float64": 3}  # Floats::Kind

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.backends.cuda import _row_launches
 from moe_hal.backends.cuda._driver import Gpu, Step
 from moe_hal.backends.cuda._gemm import Gemm
@@ -13,6 +12,7 @@ from moe_hal.backends.cuda._operands import Scratch, vector_width
 from moe_hal.backends.cuda._program import Launch
 from moe_hal.backends.cuda._projection import Projection
 from moe_hal.backends.cuda._sort import Sort, schedule_bytes
+from moe_hal.plugin import ITEM_SIZE
 
 
 class Problem(NamedTuple):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from moe_hal._backend import Runner
-from moe_hal._config import Permuted
 from moe_hal.backends.cuda import _row_launches
 from moe_hal.backends.cuda._driver import enqueue
 from moe_hal.backends.cuda._operands import Packed, Rows, Scratch, cuda_kernel, gpu_of
 from moe_hal.backends.cuda._program import load
 from moe_hal.backends.cuda._sort import Sort, too_many_experts
-from moe_hal.plugin import PermuteCall, SwigluCall, Tensor, UnpermuteCall
+from moe_hal.plugin import PermuteCall, Permuted, Runner, SwigluCall, Tensor, UnpermuteCall
 
 
 def _prepare_permute(call: PermuteCall) -> Runner:

@@ -9,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import resources
 
-from moe_hal._cache import cached_build
 from moe_hal.backends.cuda import _driver, _nvrtc
 from moe_hal.backends.cuda._driver import Gpu, Step
-from moe_hal.plugin import KernelUnavailable
+from moe_hal.plugin import KernelUnavailable, cached_build
 
 Constants = Mapping[str, int | float | str]
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from moe_hal._config import Activation
-from moe_hal._frameworks import ITEM_SIZE
-from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal.backends.cuda._driver import TensorLayout
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._program import Constants
 from moe_hal.backends.cuda._row_launches import activation_constants
-from moe_hal.plugin import ExpertsCall, Framework, GroupedGemmCall, Tensor
+from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE, Activation, ExpertsCall, Framework, GroupedGemmCall, Tensor
 
 
 @dataclass(frozen=True)

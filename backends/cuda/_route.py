@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from moe_hal._backend import Runner
-from moe_hal._config import Routing
 from moe_hal.backends.cuda._driver import Gpu, enqueue
 from moe_hal.backends.cuda._operands import Packed, Rows, ceil_div, cuda_kernel, gpu_of
 from moe_hal.backends.cuda._program import Launch, load
 from moe_hal.backends.cuda._sort import too_many_experts
-from moe_hal.plugin import RouteCall, scores_and_choice
+from moe_hal.plugin import RouteCall, Routing, Runner, scores_and_choice
 
 MAX_TOP_K = 32  # a lane for each
 WARPS = 4

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from moe_hal._config import Activation
-from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal.backends.cuda._driver import Gpu
 from moe_hal.backends.cuda._operands import ceil_div
 from moe_hal.backends.cuda._program import Constants, Launch
+from moe_hal.plugin import FP8_BLOCK, Activation
 
 _THREADS = 256
 

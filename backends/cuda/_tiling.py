@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from moe_hal._tensor_checks import FP8_BLOCK
 from moe_hal.backends.cuda._program import Constants
 from moe_hal.backends.cuda._projection import Projection
+from moe_hal.plugin import FP8_BLOCK
 
 _HOPPER_SHARED = 227 * 1024  # an SM's, all of which goes to one block
 _PORTABLE_SHARED = 99 * 1024  # what every card from sm_80 on gives one block

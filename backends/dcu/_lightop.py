@@ -6,16 +6,19 @@ import functools
 import itertools
 from typing import Any
 
-from moe_hal._vendor import (
+from moe_hal.plugin import (
+    GroupedGemmCall,
+    SwigluCall,
+    Tensor,
+    UnpermuteCall,
+    aligned,
     dtype_objection,
     gemm_objection,
     host_bounds,
     in_range,
-    packed,
     swiglu_objection,
     vendor_kernel,
 )
-from moe_hal.plugin import GroupedGemmCall, SwigluCall, Tensor, UnpermuteCall
 
 _HALVES = ("bfloat16", "float16")
 _VECTOR = 8  # halves in a 16-byte load
@@ -31,7 +34,7 @@ def _gemm_objection(call: GroupedGemmCall) -> str | None:
 
 
 def _grouped_gemm(gemm_ops: Any, call: GroupedGemmCall) -> Tensor:
-    fw, rows, transposed = call.fw, packed(call.fw, call.rows), call.layout == "out_in"
+    fw, rows, transposed = call.fw, aligned(call.fw, call.rows), call.layout == "out_in"
     y = fw.zeros([rows.shape[0], call.weights.shape[1 if transposed else 2]], fw.dtype(rows), rows)
     weights, spans = fw.detach(call.weights), itertools.pairwise(host_bounds(call))
     # Each expert's product is a batch of one.
@@ -49,7 +52,7 @@ def _swiglu_objection(call: SwigluCall) -> str | None:
 
 def _swiglu(lightop: Any, call: SwigluCall) -> Tensor:
     y = call.fw.empty([call.x.shape[0], call.x.shape[1] // 2], call.fw.dtype(call.x), call.x)
-    lightop.fuse_silu_and_mul(packed(call.fw, call.x), y)
+    lightop.fuse_silu_and_mul(aligned(call.fw, call.x), y)
     return y
 
 
@@ -58,13 +61,13 @@ def _unpermute_objection(call: UnpermuteCall) -> str | None:
 
 
 def _unpermute(moe: Any, call: UnpermuteCall) -> Tensor:
-    fw, rows = call.fw, packed(call.fw, call.rows)
+    fw, rows = call.fw, aligned(call.fw, call.rows)
     real = in_range(call.row_of, rows.shape[0])
     weights = fw.cast(real, "float32") if call.weights is None else fw.where(real, call.weights, 0)
     # Of an expert id the op asks only whether it is negative, which skips the slot.
     ids, row_of = fw.cast(real, "int64") - 1, fw.where(real, call.row_of, 0)
     y = fw.empty([call.row_of.shape[0], rows.shape[1]], fw.dtype(rows), rows)
-    moe.ep_gather(rows, packed(fw, ids), packed(fw, weights, "float32"), packed(fw, row_of, "int32"), None, y)
+    moe.ep_gather(rows, aligned(fw, ids), aligned(fw, weights, "float32"), aligned(fw, row_of, "int32"), None, y)
     return y
 
 

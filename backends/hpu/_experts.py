@@ -8,9 +8,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal import ExpertWeights
-from moe_hal._vendor import experts_objection, in_range, packed, vendor_kernel
-from moe_hal.plugin import ExpertsCall, Framework, Tensor
+from moe_hal.plugin import (
+    ExpertsCall,
+    ExpertWeights,
+    Framework,
+    Tensor,
+    aligned,
+    experts_objection,
+    in_range,
+    vendor_kernel,
+)
 
 _objection = functools.partial(experts_objection, layouts=("out_in", "in_out"), activations=("silu", "gelu"))
 
@@ -52,7 +59,7 @@ def _distinct_slots(call: ExpertsCall) -> tuple[Tensor, Tensor]:
     is_first = fw.sum(fw.cast(equal & earlier, "float32")).reshape([tokens, top_k]) == 0
     totals = fw.sum(fw.where(equal, weights.reshape([tokens, 1, top_k]), 0)).reshape([tokens, top_k])
     ids, weights = fw.where(is_first, ids, experts), fw.where(is_first, totals, 0)
-    return packed(fw, ids, "int64"), packed(fw, weights, fw.dtype(call.x))
+    return aligned(fw, ids, "int64"), aligned(fw, weights, fw.dtype(call.x))
 
 
 @functools.cache
@@ -63,7 +70,7 @@ def _takes_chunk_size(function: Callable[..., Any]) -> bool:
 def _paddle_experts(ops: Any, call: ExpertsCall) -> Tensor:
     w, measure = call.weights, False
     no_chunking = [0] if _takes_chunk_size(ops.mixture_of_experts) else []
-    tensors = (packed(call.fw, call.x), *_distinct_slots(call), *_per_expert(call.fw, w, _split_paddle))
+    tensors = (aligned(call.fw, call.x), *_distinct_slots(call), *_per_expert(call.fw, w, _split_paddle))
     options = (w.layout == "out_in", call.activation.kind, 0, w.num_experts - 1, measure, *no_chunking)
     y, _amax = ops.mixture_of_experts(*tensors, *options)
     return y
@@ -75,7 +82,7 @@ def _torch_experts(_bridge: Any, call: ExpertsCall) -> Tensor:
     ids, weights = _distinct_slots(call)
     gate_up, down = _per_expert(call.fw, call.weights, lambda stack: list(stack.unbind()))
     return torch.ops.hpu.mixture_of_experts(
-        hidden_states=packed(call.fw, call.x),
+        hidden_states=aligned(call.fw, call.x),
         expert_routing_table=ids,
         router_weights=weights,
         w12=gate_up,

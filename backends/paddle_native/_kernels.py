@@ -7,19 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal import Permuted
-from moe_hal._calls import Call, lead_tensor
-from moe_hal._frameworks import FLOATS
-from moe_hal._vendor import (
+from moe_hal.plugin import (
+    FLOATS,
+    Call,
+    Framework,
+    GroupedGemmCall,
+    PermuteCall,
+    Permuted,
+    SwigluCall,
+    Tensor,
+    UnpermuteCall,
+    aligned,
     dtype_objection,
     gemm_objection,
     host_bounds,
     in_range,
-    packed,
+    lead_tensor,
     swiglu_objection,
     vendor_kernel,
 )
-from moe_hal.plugin import Framework, GroupedGemmCall, PermuteCall, SwigluCall, Tensor, UnpermuteCall
 
 _MOST_EXPERTS = 384
 _MOST_SLOTS = 16
@@ -27,10 +33,8 @@ _VECTOR = 8  # bf16 values in a 16-byte load
 
 
 def _missing_kernel(call: Call, name: str) -> str | None:
-    from moe_hal._frameworks.paddle_devices import has_kernel  # it imports Paddle
-
     device, dtype = call.fw.device(lead_tensor(call)), call.fw.dtype(lead_tensor(call))
-    if has_kernel(name, device, dtype):
+    if call.fw.has_kernel(name, device, dtype):
         return None
     return f"this build of Paddle {call.fw.version} has no {name} kernel for {dtype} on {device.kind}"
 
@@ -62,7 +66,7 @@ def _permute_objection(call: PermuteCall) -> str | None:
 
 
 def _permute(paddle: Any, call: PermuteCall) -> Permuted:
-    fw, x, experts, alignment = call.fw, packed(call.fw, call.x), int(call.num_experts), int(call.alignment)
+    fw, x, experts, alignment = call.fw, aligned(call.fw, call.x), int(call.num_experts), int(call.alignment)
 
     def on_device(values: Any) -> Tensor:
         return fw.from_numpy(values.astype(np.int32), fw.device(x))
@@ -96,7 +100,7 @@ def _grouped_gemm(paddle: Any, call: GroupedGemmCall) -> Tensor:
     start, end, count = bounds[0], bounds[-1], call.rows.shape[0]
     if start == end:
         return fw.zeros([count, call.weights.shape[1 if transposed else 2]], fw.dtype(call.rows), call.rows)
-    rows, sizes = packed(fw, call.rows[start:end]), np.diff(bounds).tolist()
+    rows, sizes = aligned(fw, call.rows[start:end]), np.diff(bounds).tolist()
     y = paddle.incubate.nn.functional.batched_gemm(rows, fw.detach(call.weights), sizes, False, transposed)
     return _between_zeros(fw, y, start, count - end)
 
@@ -107,7 +111,7 @@ def _swiglu_objection(call: SwigluCall) -> str | None:
 
 def _swiglu(paddle: Any, call: SwigluCall) -> Tensor:
     swiglu = getattr(paddle.nn.functional, "swiglu", None) or paddle.incubate.nn.functional.swiglu  # moved in 3.3
-    return swiglu(packed(call.fw, call.x))
+    return swiglu(aligned(call.fw, call.x))
 
 
 def _unpermute_objection(call: UnpermuteCall) -> str | None:
@@ -115,7 +119,7 @@ def _unpermute_objection(call: UnpermuteCall) -> str | None:
 
 
 def _unpermute(paddle: Any, call: UnpermuteCall) -> Tensor:
-    fw, rows, (tokens, top_k) = call.fw, packed(call.fw, call.rows), call.row_of.shape
+    fw, rows, (tokens, top_k) = call.fw, aligned(call.fw, call.rows), call.row_of.shape
 
     def on_device(values: Any, dtype: str = "int32") -> Tensor:
         return fw.from_numpy(values.astype(dtype), fw.device(rows))

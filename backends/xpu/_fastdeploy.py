@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from moe_hal._vendor import experts_objection, packed, vendor_kernel
 from moe_hal.backends.xpu._slots import fill_skipped_slots
-from moe_hal.plugin import ExpertsCall, Tensor
+from moe_hal.plugin import ExpertsCall, Tensor, aligned, experts_objection, vendor_kernel
 
 # What dispatch and the FFN call each kind of weights. An FFN that predates these names for it takes any
 # unknown one to mean the same.
@@ -29,10 +28,10 @@ def _experts(ops: Any, call: ExpertsCall) -> Tensor:
     count = tokens * top_k
     # Only the length of the list of counts is read, so nothing waits for the host.
     rows, row_of, offsets, _, _ = ops.ep_moe_expert_dispatch(
-        packed(fw, call.x), ids, weights, None, [0] * w.num_experts, count, dispatch_method
+        aligned(fw, call.x), ids, weights, None, [0] * w.num_experts, count, dispatch_method
     )
     # The op wants each channel's largest magnitude. It is derived on every call, so it follows updates.
-    maxima = [None if scale is None else packed(fw, scale * _INT8_MAX) for scale in (w.gate_up_scale, w.down_scale)]
+    maxima = [None if scale is None else aligned(fw, scale * _INT8_MAX) for scale in (w.gate_up_scale, w.down_scale)]
     biases = activation_scales = shift_and_smooth = (None, None)
     optional = (*biases, *activation_scales, *maxima, *shift_and_smooth)
     rows = ops.moe_expert_ffn(rows, offsets, w.gate_up, w.down, *optional, ffn_method, _NO_HADAMARD, count)

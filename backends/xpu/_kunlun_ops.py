@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from moe_hal._vendor import experts_objection, packed, swiglu_objection, vendor_kernel
 from moe_hal.backends.xpu._slots import fill_skipped_slots
-from moe_hal.plugin import ExpertsCall, SwigluCall, Tensor
+from moe_hal.plugin import ExpertsCall, SwigluCall, Tensor, aligned, experts_objection, swiglu_objection, vendor_kernel
 
 _DTYPES = ("bfloat16", "float16")
 _MOST_EXPERTS = 512
@@ -21,7 +20,7 @@ def _objection(call: ExpertsCall) -> str | None:
 
 
 def _experts(ops: Any, call: ExpertsCall) -> Tensor:
-    fw, w, x = call.fw, call.weights, packed(call.fw, call.x)
+    fw, w, x = call.fw, call.weights, aligned(call.fw, call.x)
     weights, ids, served = fill_skipped_slots(call)
     tokens, top_k = ids.shape
 
@@ -60,7 +59,7 @@ def _experts(ops: Any, call: ExpertsCall) -> Tensor:
 
 def _swiglu(ops: Any, call: SwigluCall) -> Tensor:
     y = call.fw.empty([call.x.shape[0], call.x.shape[1] // 2], call.fw.dtype(call.x), call.x)
-    ops.swiglu(packed(call.fw, call.x), y)
+    ops.swiglu(aligned(call.fw, call.x), y)
     return y
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from moe_hal._vendor import in_range, packed
-from moe_hal.plugin import ExpertsCall, Tensor
+from moe_hal.plugin import ExpertsCall, Tensor, aligned, in_range
 
 
 def fill_skipped_slots(call: ExpertsCall) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,4 +17,4 @@ def fill_skipped_slots(call: ExpertsCall) -> tuple[Tensor, Tensor, Tensor]:
     highest = fw.max(ids)
     filled = fw.where(real, ids, fw.clip(highest, 0, None))
     weights = fw.where(real, fw.cast(call.routing_weights, "float32"), 0)
-    return packed(fw, weights), packed(fw, filled, "int32"), highest >= 0
+    return aligned(fw, weights), aligned(fw, filled, "int32"), highest >= 0

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 import moe_hal as mh
-from moe_hal._config import check_count
+from moe_hal._base.validate import check_count
+from moe_hal._contract import logits_of
+from moe_hal._dispatch.platform import best_device
 from moe_hal._frameworks import CPU, FLOATS, FRAMEWORKS, framework_named, framework_of
+from moe_hal._frameworks.naming import device_named
 from moe_hal._layer import moved_to
-from moe_hal._logits import logits_of
-from moe_hal._placing import device_named
-from moe_hal._platform import best_device
 from moe_hal.testing import assert_routing, random_weights, reference, relative_error, to_numpy, tolerance
 
 _EXPERTS, _HIDDEN, _INTERMEDIATE = 64, 512, 256

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import moe_hal as mh
-from moe_hal._cache import cache_dir
-from moe_hal._errors import describe
+from moe_hal._base.errors import describe
+from moe_hal._cli._support import support_page
+from moe_hal._dispatch.platform import devices, framework_errors, platform_of_device
+from moe_hal._dispatch.registry import backends, kernels_of, load_errors
 from moe_hal._frameworks import FLOATS, Device, Framework, framework_named, installed_frameworks
-from moe_hal._platform import devices, framework_errors, platform_of_device
-from moe_hal._registry import backends, kernels_of, load_errors
-from moe_hal._support import support_page
+from moe_hal._kit.cache import cache_dir
 
 if TYPE_CHECKING:
     from moe_hal.testing import Target

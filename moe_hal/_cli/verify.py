@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from moe_hal._calls import OPS
+from moe_hal._contract import OPS
+from moe_hal._dispatch.registry import load_errors
 from moe_hal._frameworks import FRAMEWORKS
-from moe_hal._registry import load_errors
 
 if TYPE_CHECKING:
     from moe_hal.testing import Target

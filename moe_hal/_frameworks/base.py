@@ -51,6 +51,10 @@ class Framework(ArrayOps):
         """Whether this version has tensors of `dtype`."""
         return dtype in ITEM_SIZE
 
+    def has_kernel(self, name: str, device: Device, dtype: str) -> bool:
+        """Whether this build registers the framework's own kernel `name`. Only Paddle keeps such a list."""
+        return False
+
     # Metadata
 
     @abstractmethod

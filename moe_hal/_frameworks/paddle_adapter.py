@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with N
 import numpy as np
 import paddle
 
-from moe_hal._errors import UnsupportedError
+from moe_hal._base.errors import UnsupportedError
 from moe_hal._frameworks import paddle_devices
 from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor
 
@@ -94,6 +94,7 @@ class PaddleFramework(Framework):
     tensor_type = paddle.Tensor
 
     device = staticmethod(paddle_devices.device_of)
+    has_kernel = staticmethod(paddle_devices.has_kernel)
     is_capturing = staticmethod(paddle_devices.is_capturing)
     accelerators = staticmethod(paddle_devices.accelerators)
     stream = staticmethod(paddle_devices.stream)

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._config import Activation
+from moe_hal._contract import Activation, ExpertWeights
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import FLOATS, Tensor
 from moe_hal._models.checkpoint import Checkpoint
-from moe_hal._tensor_checks import FP8_BLOCK
-from moe_hal._weights import ExpertWeights
 
 _FP8 = "float8_e4m3fn"
 _SCALE_DTYPES = (*FLOATS, "float8_e8m0fnu")

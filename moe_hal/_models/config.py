@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_hal._config import check_finite
+from moe_hal._base.validate import check_finite
 from moe_hal._models.files import CONFIG, read_json
 
 _MAX_COUNT = 1 << 20

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moe_hal._config import Activation, RouterConfig
-from moe_hal._limits import MAX_EXPERTS, MAX_TOP_K
+from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
+from moe_hal._contract import Activation, RouterConfig
 from moe_hal._models.config import ModelConfig, read_config
 
 ACTIVATIONS = {

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from moe_hal._checks import check_grouping
-from moe_hal._limits import MAX_EXPERTS, MAX_WIDTH
+from moe_hal._base.limits import MAX_EXPERTS, MAX_WIDTH
+from moe_hal._contract import ExpertWeights, check_grouping
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._models.block import Block, Format
 from moe_hal._models.checkpoint import Checkpoint
 from moe_hal._models.config import ModelConfig
 from moe_hal._models.families import Family, identify, router_config
 from moe_hal._models.files import CONFIG, ModelFiles
-from moe_hal._tensor_checks import FP8_BLOCK
-from moe_hal._weights import ExpertWeights
 
 # Listed, not matched by pattern: a multi-token-prediction head has "layers" of its own.
 _MODEL_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")

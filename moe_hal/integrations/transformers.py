@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
-from moe_hal._config import Activation
-from moe_hal._errors import UnsupportedError
+from moe_hal._base.errors import UnsupportedError
+from moe_hal._contract import Activation, hold_weights
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import Tensor
 from moe_hal._ops import experts, grouped_gemm, permute, swiglu, unpermute
-from moe_hal._tensor_checks import FP8_BLOCK
-from moe_hal._weights_holder import hold_weights
 
 __all__ = ["register"]
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from moe_hal._config import as_activation
+from moe_hal._contract import TENSOR_FIELDS, ExpertWeights, as_activation, hold_weights
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._layer import MoELayer
-from moe_hal._layer_forward import LayerForward
-from moe_hal._weights import TENSOR_FIELDS, ExpertWeights
-from moe_hal._weights_holder import hold_weights
+from moe_hal._layer.forward import LayerForward
 
 _OPTIONS = ("config", "weight_at", "batch_invariant", "parallel", "backend")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-import moe_hal._torch_ops  # noqa: F401  (a saved graph can be loaded only once its ops are registered)
+import moe_hal._dispatch.torch_ops  # noqa: F401  (a saved graph can be loaded only once its ops are registered)
 from moe_hal._frameworks import Tensor
 from moe_hal._layer import MoELayer
 from moe_hal.nn._base import ModuleBase

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from moe_hal._calls import ExpertsCall
+from moe_hal._contract import ExpertsCall
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal.parallel._group import Group
 

@@ -11,14 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_hal import _ops
-from moe_hal._calls import ExpertsCall, PermuteCall, UnpermuteCall
-from moe_hal._checks import ANY_FLOAT, check_call
-from moe_hal._config import Routing, check_choice, check_count
+from moe_hal._base.limits import MAX_EXPERTS
+from moe_hal._base.validate import check_choice, check_count, check_size
+from moe_hal._contract import ANY_FLOAT, ExpertsCall, ExpertWeights, PermuteCall, Routing, UnpermuteCall, check_call
 from moe_hal._frameworks import Device, Framework, Tensor, framework_of
-from moe_hal._limits import MAX_EXPERTS
-from moe_hal._tensor_checks import check_size, check_tensor
-from moe_hal._weights import ExpertWeights
-from moe_hal._writes import writable
+from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.writes import writable
 from moe_hal.parallel._agreement import Facts, FirstCalls, agree, agree_and_share, facts_of_experts, facts_of_tokens
 from moe_hal.parallel._exchange import MAX_TOKENS, Dispatched, bring_back, exchange_exact, exchange_fixed, plan_exact
 from moe_hal.parallel._group import INVALID_INPUT, wrap_group

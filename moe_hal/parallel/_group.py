@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from moe_hal._config import check_choice
+from moe_hal._base.validate import check_choice
 from moe_hal._frameworks import Tensor, framework_of
 
 _DISTRIBUTED = ("paddle", "torch")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_hal._config import check_count
+from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
+from moe_hal._base.validate import check_count
 from moe_hal._frameworks import framework_of
-from moe_hal._limits import MAX_EXPERTS, MAX_TOP_K
 
 # A token's results from every rank are summed as the slots of one `unpermute`.
 MAX_RANKS = MAX_TOP_K

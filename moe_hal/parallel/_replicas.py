@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from moe_hal._config import Routing
+from moe_hal._contract import Routing
 from moe_hal._frameworks import Framework, Tensor
 from moe_hal._ops import permute
 

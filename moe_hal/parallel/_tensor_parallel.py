@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_hal import _ops
-from moe_hal._checks import check_call
-from moe_hal._config import check_count
+from moe_hal._base.validate import check_count
+from moe_hal._contract import ExpertWeights, check_call
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import Tensor, framework_of
-from moe_hal._tensor_checks import FP8_BLOCK
-from moe_hal._weights import ExpertWeights
 from moe_hal.parallel._agreement import FirstCalls, facts_of_experts, facts_of_tokens
 from moe_hal.parallel._group import INVALID_INPUT, wrap_group
 from moe_hal.parallel._placement import even_run

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._config import SILU, Activation, Routing
+from moe_hal._contract import SILU, Activation, ExpertWeights, Routing
 from moe_hal._frameworks import INDICES
 from moe_hal._ops import experts
-from moe_hal._weights import ExpertWeights
+from moe_hal._reference.accuracy import assert_same_bits, require, to_numpy, tolerance
+from moe_hal._reference.inputs import normal, random_routing, random_weights, without_fp8_ties
 from moe_hal.testing import reference
-from moe_hal.testing._accuracy import assert_same_bits, require, to_numpy, tolerance
-from moe_hal.testing._inputs import normal, random_routing, random_weights, without_fp8_ties
 from moe_hal.testing._memory import VIEWS, poison
 from moe_hal.testing._trial import Case, Trial, with_bad_indices
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from moe_hal._frameworks import INDICES, Tensor, framework_of
-from moe_hal.testing._accuracy import assert_same_bits, to_numpy
+from moe_hal._reference.accuracy import assert_same_bits, to_numpy
 from moe_hal.testing._target import Target
 
 Shape = tuple[int, ...]

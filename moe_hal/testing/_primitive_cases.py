@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_hal._config import Activation
+from moe_hal._contract import Activation
 from moe_hal._frameworks import FLOATS, INDICES
 from moe_hal._ops import grouped_gemm, permute, swiglu, unpermute
+from moe_hal._reference.accuracy import FP8_ACCUMULATION, assert_same_bits, require, tolerance
+from moe_hal._reference.inputs import normal, random_projection, random_routing, without_fp8_ties
 from moe_hal.testing import reference
-from moe_hal.testing._accuracy import FP8_ACCUMULATION, assert_same_bits, require, tolerance
-from moe_hal.testing._inputs import normal, random_projection, random_routing, without_fp8_ties
 from moe_hal.testing._trial import BAD_INDICES, Case, Trial, with_bad_indices
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_hal._config import RouterConfig, Routing
+from moe_hal._contract import RouterConfig, Routing
 from moe_hal._ops import route, select
-from moe_hal.testing._accuracy import assert_same_bits, require
-from moe_hal.testing._inputs import normal, random_routing
-from moe_hal.testing._routing import assert_routing, assert_selection
+from moe_hal._reference.accuracy import assert_same_bits, require
+from moe_hal._reference.inputs import normal, random_routing
+from moe_hal._reference.routing import assert_routing, assert_selection
 from moe_hal.testing._trial import Case, Trial, with_bad_indices
 
 NAN, INF = float("nan"), float("inf")

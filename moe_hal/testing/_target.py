@@ -9,9 +9,9 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
 import numpy as np
 
+from moe_hal._contract import ExpertWeights
+from moe_hal._dispatch.platform import devices, platform_of_device
 from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named
-from moe_hal._platform import devices, platform_of_device
-from moe_hal._weights import ExpertWeights
 
 
 @dataclass(frozen=True)

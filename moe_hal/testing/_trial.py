@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._errors import KernelFailedError, UnsupportedError, describe
+from moe_hal._base.errors import KernelFailedError, UnsupportedError, describe
+from moe_hal._contract import ExpertWeights
 from moe_hal._frameworks import Tensor
-from moe_hal._weights import ExpertWeights
-from moe_hal.testing._accuracy import assert_close, assert_same_bits, require, to_numpy
+from moe_hal._reference.accuracy import assert_close, assert_same_bits, require, to_numpy
 from moe_hal.testing._memory import (
     PLAIN,
     VIEWS,

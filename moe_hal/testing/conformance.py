@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moe_hal._calls import OPS
-from moe_hal._config import check_choice
-from moe_hal._errors import describe
-from moe_hal._registry import backends, kernels_of
+from moe_hal._base.errors import describe
+from moe_hal._base.validate import check_choice
+from moe_hal._contract import OPS
+from moe_hal._dispatch.registry import backends, kernels_of
 from moe_hal.testing._experts_cases import experts_cases
 from moe_hal.testing._primitive_cases import primitive_cases
 from moe_hal.testing._route_cases import route_cases

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal import _scratch
-from moe_hal._calls import GroupedGemmCall
+from moe_hal._contract import GroupedGemmCall
+from moe_hal._frameworks import chunking
 from moe_hal.backends.composite import _gemm, _indexing
 from moe_hal.testing import (
     Target,
@@ -42,8 +42,8 @@ def layer_on(target, tokens, dtype="float32", experts=6, hidden=40, intermediate
 
 @pytest.fixture
 def tiny_scratch(monkeypatch):
-    monkeypatch.setattr(_scratch, "CPU_VALUES", 400)
-    monkeypatch.setattr(_scratch, "ACCELERATOR_VALUES", 400)
+    monkeypatch.setattr(chunking, "CPU_VALUES", 400)
+    monkeypatch.setattr(chunking, "ACCELERATOR_VALUES", 400)
 
 
 @pytest.mark.parametrize(("count", "bound"), [(1, 1), (1, 9), (7, 3), (12, 30), (100, 257)])
@@ -203,7 +203,7 @@ def peak_bytes(function):
 @both_forms
 @pytest.mark.parametrize("quantization", [None, "fp8_block", "int8"])
 def test_weights_are_never_upcast_whole(monkeypatch, backend, quantization):
-    monkeypatch.setattr(_scratch, "CPU_VALUES", 1 << 15)
+    monkeypatch.setattr(chunking, "CPU_VALUES", 1 << 15)
     layer = layer_on(Target("numpy"), 20, "bfloat16", 64, 128, 128, quantization=quantization)
     mh.experts(*layer, backend=backend)  # imports and caches are not scratch
     assert peak_bytes(lambda: mh.experts(*layer, backend=backend)) < layer[2].gate_up.size * 4 / 5
@@ -211,7 +211,7 @@ def test_weights_are_never_upcast_whole(monkeypatch, backend, quantization):
 
 @both_forms
 def test_scratch_does_not_grow_with_the_batch(monkeypatch, backend):
-    monkeypatch.setattr(_scratch, "CPU_VALUES", 1 << 14)
+    monkeypatch.setattr(chunking, "CPU_VALUES", 1 << 14)
     layer = layer_on(Target("numpy"), 8000, hidden=16, intermediate=64)
     mh.experts(*layer, backend=backend)
     gate_up_results = 8000 * 3 * 128 * 4

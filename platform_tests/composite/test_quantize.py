@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal import _quantization, _scratch
+from moe_hal._formats import quantization as _quantization
+from moe_hal._frameworks import chunking
 from moe_hal.testing import assert_close, assert_same_bits, random_routing, random_weights, reference, to_numpy
 
 layouts = pytest.mark.parametrize("layout", ["out_in", "in_out"])
@@ -23,8 +24,8 @@ def scheme(request, target):
 
 @pytest.fixture(autouse=True)
 def two_experts_per_chunk(monkeypatch):
-    monkeypatch.setattr(_scratch, "CPU_VALUES", 1 << 17)
-    monkeypatch.setattr(_scratch, "ACCELERATOR_VALUES", 1 << 17)
+    monkeypatch.setattr(chunking, "CPU_VALUES", 1 << 17)
+    monkeypatch.setattr(chunking, "ACCELERATOR_VALUES", 1 << 17)
 
 
 def needs_fp8(target):

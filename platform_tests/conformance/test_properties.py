@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import moe_hal as mh
+from moe_hal._reference.inputs import normal
 from moe_hal.testing import (
     assert_close,
     assert_routing,
@@ -15,7 +16,6 @@ from moe_hal.testing import (
     tolerance,
 )
 from moe_hal.testing._experts_cases import FP32, GPT_OSS, INT8, PLAIN, Layer
-from moe_hal.testing._inputs import normal
 from moe_hal.testing._route_cases import DEEPSEEK_V3, QWEN3, Router
 
 seeded = settings(max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
+from moe_hal._reference.ops import _round_to_e4m3
 from moe_hal.testing import assert_close, assert_routing, random_routing, random_weights, reference, tolerance
 
 
@@ -55,7 +56,7 @@ def test_experts_against_torch_in_float64(kind, approximate):
 def test_e4m3_rounding_agrees_with_ml_dtypes():
     every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = every_half[np.abs(every_half) <= 448].astype(np.float64)
-    np.testing.assert_array_equal(reference._round_to_e4m3(values), values.astype("float8_e4m3fn").astype(np.float64))
+    np.testing.assert_array_equal(_round_to_e4m3(values), values.astype("float8_e4m3fn").astype(np.float64))
 
 
 @pytest.mark.parametrize(("power_of_two_scales", "expected"), [(False, [1, 0.285714]), (True, [1, 0.3125])])

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pytest
 
-from moe_hal import _registry
 from moe_hal._cli import main
-from moe_hal._dispatch import forget_choices, runner_for
+from moe_hal._dispatch import registry
+from moe_hal._dispatch.dispatcher import forget_choices, runner_for
+from moe_hal._reference.ops import _through_fp8
 from moe_hal.plugin import Backend, Kernel, KernelUnavailable, scores_and_choice
-from moe_hal.testing import Target, conformance, reference
+from moe_hal.testing import Target, conformance
 
 NUMPY = Target("numpy")
 
@@ -23,7 +24,7 @@ def honest(call):
 def install(monkeypatch):
     def install_kernel(op, run=None, **options):
         backend = Backend("faulty", lambda: [Kernel(op, "kernel", run, **options)], trusted=True)
-        monkeypatch.setitem(_registry.backends(), "faulty", backend)
+        monkeypatch.setitem(registry.backends(), "faulty", backend)
         forget_choices()
 
     yield install_kernel
@@ -155,7 +156,7 @@ def activations_left_unquantised(call):
 
 
 def second_input_left_unquantised(call):
-    x = reference._through_fp8(call.x.astype(np.float64), False).astype(np.float32)
+    x = _through_fp8(call.x.astype(np.float64), False).astype(np.float32)
     return honest(call._replace(x=x, weights=call.weights.dequantize("float32"))).astype(call.x.dtype)
 
 

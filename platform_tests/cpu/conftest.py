@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_hal._dispatch import forget_choices
+from moe_hal._dispatch.dispatcher import forget_choices
 from moe_hal.backends.cpu._library import library
 
 # Builds for processors older than the host's: their compiler flags, and the feature that running them needs.

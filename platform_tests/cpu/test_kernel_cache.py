@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import fresh_process
 import pytest
 
-from moe_hal._cache import cache_dir, cached_build
+from moe_hal._kit.cache import cache_dir, cached_build
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 PRELUDE = """
 import os, resource, warnings
-from moe_hal._cache import cached_build
+from moe_hal._kit.cache import cached_build
 
 def build_three_times():
     with warnings.catch_warnings(record=True) as caught:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import moe_hal as mh
-from moe_hal._model_shapes import SHAPES, Shape
+from moe_hal._cli._shapes import SHAPES, Shape
 
 SMALL = Shape(16, 4, 640, 384)
 # The dtypes of the hidden states and of the weights.

@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 import moe_hal as mh
-from moe_hal import _dispatch
+from moe_hal._dispatch import dispatcher
 from moe_hal.backends.cuda import _driver, _nvrtc, _program
 
 PORTABLE_SHARED_BYTES = 99 * 1024
@@ -58,7 +58,7 @@ class StandInDriver:
         """Make `fw`'s CPU tensors pass for this card's."""
         monkeypatch.setattr(_driver, "library", lambda: self)
         monkeypatch.setattr(_driver, "gpu_numbered", functools.cache(_driver.gpu_numbered.__wrapped__))
-        monkeypatch.setattr(_dispatch, "platform_of", lambda tensor: mh.Platform("cuda"))
+        monkeypatch.setattr(dispatcher, "platform_of", lambda tensor: mh.Platform("cuda"))
         monkeypatch.setattr(type(fw), "stream", staticmethod(lambda device: 0))
         return self
 

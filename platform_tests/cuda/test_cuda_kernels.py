@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal import _dispatch
+from moe_hal._dispatch import dispatcher
 from moe_hal.backends.cuda import _experts
 from moe_hal.testing import (
     assert_close,
@@ -126,9 +126,9 @@ def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
 
     monkeypatch.setattr(_experts, "MAX_SCRATCH_BYTES", 10 << 20)
     monkeypatch.setattr(gpu.fw, "allocator", recording_allocator)
-    _dispatch.forget_choices()
+    dispatcher.forget_choices()
     assert_same_bits(mh.experts(x, routing, weights), whole)
-    _dispatch.forget_choices()
+    dispatcher.forget_choices()
     assert 0 < max(sizes) <= 10 << 20
 
 

@@ -26,10 +26,11 @@ from kernel_variants import (
 from stand_in_driver import PORTABLE_SHARED_BYTES, StandInDriver
 
 import moe_hal as mh
-from moe_hal import _dispatch, _errors
-from moe_hal._cache import cached_build
+from moe_hal._base import errors
+from moe_hal._cli._shapes import SHAPES, Shape
+from moe_hal._dispatch import dispatcher
 from moe_hal._frameworks import ITEM_SIZE, framework_named
-from moe_hal._model_shapes import SHAPES, Shape
+from moe_hal._kit.cache import cached_build
 from moe_hal.backends.cuda import _driver, _experts, _nvrtc, _program
 from moe_hal.plugin import KernelUnavailable
 from moe_hal.testing import Target, assert_close, assert_routing, random_weights, reference
@@ -40,9 +41,9 @@ OPS_ON_CARDS = [(80, name) for name in OTHER_OPS] + [(90, name) for name in OPS]
 
 @pytest.fixture(autouse=True)
 def fresh_dispatch():
-    _dispatch.forget_choices()
+    dispatcher.forget_choices()
     yield
-    _dispatch.forget_choices()
+    dispatcher.forget_choices()
 
 
 @pytest.fixture
@@ -260,7 +261,7 @@ def remove_the_driver(request, monkeypatch, load_library=_driver.library.__wrapp
 )
 def test_composites_serve_with_one_warning_that_says_what_to_install(request, monkeypatch, fw, damage):
     StandInDriver(90).install(monkeypatch, fw)
-    monkeypatch.setattr(_errors, "_warned", {})
+    monkeypatch.setattr(errors, "_warned", {})
     advice = damage(request, monkeypatch)
     target, rng, config = Target(fw.name), np.random.default_rng(0), mh.RouterConfig(2)
     weights = target.weights(random_weights(4, 32, 16))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal._logits import logits_of
+from moe_hal._contract import logits_of
 from moe_hal.testing import assert_close, assert_routing, reference, relative_error, targets, to_numpy, tolerance
 
 PATH = os.environ.get("MOE_HAL_GRANITE_SAMPLE")

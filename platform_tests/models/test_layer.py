@@ -8,8 +8,8 @@ import pytest
 from made_layers import EXPERTS, HIDDEN, ROUTER, in_float64, make_layer, tokens
 
 import moe_hal as mh
-from moe_hal import _dispatch
 from moe_hal._cli import main
+from moe_hal._dispatch import dispatcher
 from moe_hal.testing import Target, assert_close, assert_same_bits, random_weights, to_numpy
 
 NUMPY = Target("numpy")
@@ -73,7 +73,7 @@ def test_batch_invariance_covers_the_router_and_the_gate(target):
 def test_padded_tiles_change_no_routing(monkeypatch):
     """The way that CUDA keeps the router batch-invariant."""
     layer, x = make_layer(NUMPY), tokens(NUMPY, 70)
-    monkeypatch.setattr("moe_hal._layer_forward.platform_of", lambda tensor: mh.Platform("cuda"))
+    monkeypatch.setattr("moe_hal._layer.forward.platform_of", lambda tensor: mh.Platform("cuda"))
     tiled = dataclasses.replace(layer, batch_invariant=True)
     assert_close(tiled(x), in_float64(layer, x))
     assert_close(tiled(x, replay_ids=layer.route(x).ids), in_float64(layer, x))
@@ -89,9 +89,9 @@ def test_an_update_in_place_takes_effect(target):
 
 def test_warmup_prepares_every_call_that_the_layer_makes(target, monkeypatch):
     layer, x = make_layer(target), tokens(target, 32)
-    _dispatch.forget_choices()
+    dispatcher.forget_choices()
     layer.warmup(max_tokens=32)
-    monkeypatch.setattr(_dispatch, "choose", lambda call, forced: pytest.fail(f"{type(call).__name__} was not ready"))
+    monkeypatch.setattr(dispatcher, "choose", lambda call, forced: pytest.fail(f"{type(call).__name__} was not ready"))
     assert_close(layer(x), in_float64(layer, x))
 
 
@@ -177,6 +177,6 @@ def test_the_demo(target, capsys):
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr("moe_hal._layer_forward._add", lambda fw, routed, shared: routed)
+    monkeypatch.setattr("moe_hal._layer.forward._add", lambda fw, routed, shared: routed)
     assert main(["demo", "--tokens", "4", "--framework", "numpy"]) == 1
     assert "OVER" in capsys.readouterr().out

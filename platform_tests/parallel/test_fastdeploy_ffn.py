@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal import _errors, _ops
+from moe_hal import _ops
+from moe_hal._base import errors
 from moe_hal.integrations import fastdeploy as fd
 from moe_hal.testing import (
     Target,
@@ -155,7 +156,7 @@ def paddle_ops(monkeypatch):
     monkeypatch.setattr(paddle.incubate.nn.functional, "batched_gemm", batched_gemm)
     monkeypatch.setattr(_paddle_ffn, "_has_ops", lambda device: True)
     monkeypatch.setattr(_paddle_ffn, "_is_right", {})
-    monkeypatch.setattr(_errors, "_warned", {})
+    monkeypatch.setattr(errors, "_warned", {})
     return state
 
 

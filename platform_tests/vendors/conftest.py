@@ -2,16 +2,19 @@
 
 import pytest
 
-from moe_hal import _dispatch, _errors, _first_use, _platform, _registry, _vendor
+from moe_hal._base import errors
+from moe_hal._dispatch import dispatcher, first_use, registry
+from moe_hal._dispatch import platform as _platform
+from moe_hal._kit import vendor as _vendor
 
 
 def forget_everything():
-    for cached in (_registry.backends, _registry.kernels_of, _platform.platform_of_device, _vendor._import):
+    for cached in (registry.backends, registry.kernels_of, _platform.platform_of_device, _vendor._import):
         cached.cache_clear()
-    for record in (_registry.load_errors, _platform.framework_errors, _errors._warned):
+    for record in (registry.load_errors, _platform.framework_errors, errors._warned):
         record.clear()
-    _first_use.forget_verdicts()
-    _dispatch.forget_choices()
+    first_use.forget_verdicts()
+    dispatcher.forget_choices()
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +27,11 @@ def fresh_process():
 @pytest.fixture
 def add_backends(monkeypatch):
     """Registers backends beside the real ones."""
-    loaders = _registry._loaders()
+    loaders = registry._loaders()
 
     def add(*backends):
         extra = [(backend.name, lambda backend=backend: backend) for backend in backends]
-        monkeypatch.setattr(_registry, "_loaders", lambda: [*loaders, *extra])
+        monkeypatch.setattr(registry, "_loaders", lambda: [*loaders, *extra])
         forget_everything()
 
     return add

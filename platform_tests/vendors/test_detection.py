@@ -10,9 +10,10 @@ import pytest
 from vendor_stand_ins import pose_as
 
 import moe_hal as mh
-from moe_hal import _platform, _registry
+from moe_hal._dispatch import platform as _platform
+from moe_hal._dispatch import registry
+from moe_hal._dispatch.platform import platform_of_device
 from moe_hal._frameworks import Device, framework_named
-from moe_hal._platform import platform_of_device
 from moe_hal.plugin import Backend
 
 
@@ -83,7 +84,7 @@ def test_platform_with_and_without_its_backend(monkeypatch, make, kind, build, p
         platform == name for name in ("cuda", "xpu", "hpu", "dcu", "cpu")
     ]
 
-    others = {name: backend for name, backend in _registry.backends().items() if name != platform}
+    others = {name: backend for name, backend in registry.backends().items() if name != platform}
     monkeypatch.setattr(_platform, "backends", lambda: others)
     platform_of_device.cache_clear()
     assert platform_of_device(fw, Device(kind)).name == hardware
@@ -106,7 +107,7 @@ def test_paddle_rocm_device_is_settled_by_the_toolkit_only_if_its_name_is_not(
 @pytest.mark.parametrize("hardware", ["kunlunxin", "intel_gpu", "gaudi", "npu"])
 def test_other_hardware_never_reaches_cuda_or_the_fused_router(monkeypatch, framework, hardware):
     target = pose_as(monkeypatch, framework, hardware)
-    monkeypatch.delitem(_registry.backends(), "cpu")
+    monkeypatch.delitem(registry.backends(), "cpu")
     logits, bias = target.tensor(np.zeros((2, 8)), "float32"), target.tensor(np.zeros(8), "float32")
     config = mh.RouterConfig(2, "sigmoid", n_group=2, fused=True)
     assert mh.explain(mh.route, logits, config, bias=bias).backend == "composite"
@@ -170,7 +171,7 @@ def test_paddle_stream_is_the_one_that_its_public_api_gives(monkeypatch):
 
 def test_import_and_discovery_load_no_framework():
     script = (
-        "import sys, moe_hal; from moe_hal._registry import backends, kernels_of, load_errors;"
+        "import sys, moe_hal; from moe_hal._dispatch.registry import backends, kernels_of, load_errors;"
         "assert 'moe_hal.backends' not in sys.modules;"
         "[kernels_of(backend) for backend in backends().values()];"
         "assert not load_errors, load_errors;"

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal import _dispatch, _registry
+from moe_hal._base.errors import KernelFailedError
 from moe_hal._cli import main
-from moe_hal._errors import KernelFailedError
+from moe_hal._dispatch import dispatcher, registry
 from moe_hal._frameworks import framework_named
 from moe_hal.plugin import Backend, Kernel, KernelUnavailable
 from moe_hal.testing import random_routing, random_weights
@@ -85,10 +85,10 @@ def test_choice_is_made_once_per_signature_and_the_cache_is_bounded(add_backends
     for x in (X, X.copy(), X[:2], X):
         mh.swiglu(x)
     assert asked == [(3, 8), (2, 8)]
-    monkeypatch.setattr(_dispatch, "_MAX_SIGNATURES", 4)
+    monkeypatch.setattr(dispatcher, "_MAX_SIGNATURES", 4)
     for rows in range(1, 20):
         mh.swiglu(np.ones((rows, 8), np.float32))
-        assert len(_dispatch._runners) <= 4
+        assert len(dispatcher._runners) <= 4
 
 
 def test_cache_keeps_no_tensor_alive():
@@ -142,7 +142,7 @@ def test_kernel_that_waits_steps_aside_during_capture(add_backends, monkeypatch)
 
 def test_kernel_that_waits_runs_on_cuda_only_when_forced(add_backends, monkeypatch):
     add_backends(backend("acme", answering("waits", waits_for_host=True), answering("static")))
-    monkeypatch.setattr(_dispatch, "platform_of", lambda tensor: mh.Platform("cuda"))
+    monkeypatch.setattr(dispatcher, "platform_of", lambda tensor: mh.Platform("cuda"))
     assert (mh.swiglu(X), mh.swiglu(X, backend="acme")) == ("static", "waits")
 
 
@@ -156,9 +156,9 @@ def test_kernel_that_waits_runs_on_cuda_only_when_forced(add_backends, monkeypat
     ],
 )
 def test_backend_that_fails_to_load_is_reported(monkeypatch, capsys, load, reason):
-    loaders = _registry._loaders()
-    monkeypatch.setattr(_registry, "_loaders", lambda: [*loaders, ("acme", load)])
-    monkeypatch.setattr("moe_hal._platform.installed_frameworks", lambda: ["numpy"])
+    loaders = registry._loaders()
+    monkeypatch.setattr(registry, "_loaders", lambda: [*loaders, ("acme", load)])
+    monkeypatch.setattr("moe_hal._dispatch.platform.installed_frameworks", lambda: ["numpy"])
     monkeypatch.setattr("moe_hal._cli.info.installed_frameworks", lambda: ["numpy"])
     with pytest.warns(mh.FallbackWarning, match=reason):
         assert main(["info", "--json"]) == 0

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal._dispatch import runner_for
-from moe_hal._errors import KernelFailedError
+from moe_hal._base.errors import KernelFailedError
+from moe_hal._dispatch.dispatcher import runner_for
 from moe_hal._frameworks import framework_named
 from moe_hal.plugin import Backend, Kernel
 from moe_hal.testing import assert_close, random_routing, random_weights, reference

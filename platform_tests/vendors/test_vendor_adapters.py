@@ -11,8 +11,8 @@ import pytest
 from vendor_stand_ins import VENDORS, install, install_ops, paddlenlp_ops, pose_as
 
 import moe_hal as mh
+from moe_hal._base.errors import KernelFailedError
 from moe_hal._cli import main
-from moe_hal._errors import KernelFailedError
 from moe_hal.testing import Target, assert_close, conformance, random_routing, random_weights, reference
 
 pytestmark = pytest.mark.filterwarnings("error::moe_hal.FallbackWarning", "ignore:invalid value encountered")

@@ -301,5 +301,5 @@ def install(monkeypatch, name, fault=None):
         keys = {op: [f"(CPU, Undefined(AnyLayout), {dtype})" for dtype in dtypes[op]] for op in dtypes}
         monkeypatch.setattr("moe_hal._frameworks.paddle_devices._registered_kernels", lambda: keys)
         # The native CPU kernels would come first.
-        monkeypatch.setattr("moe_hal._platform.backends", lambda: {})
+        monkeypatch.setattr("moe_hal._dispatch.platform.backends", lambda: {})
     return target

@@ -7,10 +7,9 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from moe_hal._calls import OPS
-from moe_hal._config import LAYOUTS
+from moe_hal._cli._shapes import SHAPES, Shape
+from moe_hal._contract import LAYOUTS, OPS
 from moe_hal._frameworks import FLOATS, FRAMEWORKS, framework_named, installed_frameworks
-from moe_hal._model_shapes import SHAPES, Shape
 
 if TYPE_CHECKING:
     from moe_hal.testing import Target
@@ -51,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _chosen_target(platform: str | None, framework: str | None) -> Target | None:
+    from moe_hal._dispatch.platform import platform_of_device
     from moe_hal._frameworks import CPU
-    from moe_hal._platform import platform_of_device
     from moe_hal.testing import Target
 
     names = [n for n in ("torch", "paddle", "numpy") if n in installed_frameworks() and framework in (None, n)]

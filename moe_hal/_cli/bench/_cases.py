@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import moe_hal as mh
+from moe_hal._base.errors import describe
+from moe_hal._cli._shapes import Shape
 from moe_hal._cli.bench import _inputs, _peers
 from moe_hal._cli.bench._inputs import Batch
 from moe_hal._cli.bench._machine import free_bytes
 from moe_hal._cli.bench._timing import Calls, time_in_turns
-from moe_hal._errors import describe
 from moe_hal._frameworks import ITEM_SIZE
-from moe_hal._model_shapes import Shape
 from moe_hal.testing import Target, relative_error, to_numpy
 
 OURS, COMPOSITE = "moe_hal", "composite"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_hal import ExpertWeights
+from moe_hal._cli._shapes import Shape
 from moe_hal._frameworks import ITEM_SIZE, Tensor
-from moe_hal._model_shapes import Shape
 from moe_hal.testing import Target, random_routing
 
 # Small layers are timed as a stack of about this size, as a real model's would be.

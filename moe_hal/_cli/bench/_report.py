@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from moe_hal._model_shapes import Shape
+from moe_hal._cli._shapes import Shape
 
 _RATIOS = {"composite": "x composite", "best_peer": "x best peer", "torch_fp32": "x torch fp32"}
 

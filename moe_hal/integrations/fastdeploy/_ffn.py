@@ -7,11 +7,10 @@ import numbers
 from collections.abc import Sequence
 
 from moe_hal import _ops
-from moe_hal._calls import ExpertsCall
-from moe_hal._checks import check_call
+from moe_hal._contract import ExpertsCall, ExpertWeights, check_call
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import Tensor, framework_of
-from moe_hal._tensor_checks import FP8_BLOCK, check_tensor
-from moe_hal._weights import ExpertWeights
+from moe_hal._frameworks.checks import check_tensor
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
 
 # FastDeploy starts each expert's rows at a multiple of this.

@@ -10,9 +10,8 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import paddle
 
-from moe_hal._calls import ExpertsCall
-from moe_hal._config import SILU
-from moe_hal._errors import warn_once
+from moe_hal._base.errors import warn_once
+from moe_hal._contract import SILU, ExpertsCall
 from moe_hal._frameworks import Device, Tensor
 from moe_hal._frameworks.paddle_devices import has_kernel
 from moe_hal._ops import swiglu

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from moe_hal._config import RouterConfig, Routing
+from moe_hal._base.validate import check_size
+from moe_hal._contract import RouterConfig, Routing
+from moe_hal._dispatch.platform import platform_of
 from moe_hal._frameworks import INDICES, Tensor, framework_of
+from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.writes import spread
 from moe_hal._ops import route, select
-from moe_hal._platform import platform_of
-from moe_hal._tensor_checks import check_size, check_tensor
-from moe_hal._writes import spread
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
 from moe_hal.parallel._replicas import choose_replicas, in_range_or, line_up
 

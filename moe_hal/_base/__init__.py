@@ -1,0 +1,1 @@
+"""Errors, limits and checks on plain values. Everything else may import it."""

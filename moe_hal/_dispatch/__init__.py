@@ -1,0 +1,1 @@
+"""Finds backends and platforms, and chooses the kernel for a call."""

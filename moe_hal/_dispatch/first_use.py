@@ -1,0 +1,92 @@
+"""Checks a kernel of an untrusted backend before it serves a call, and remembers the verdict.
+
+Each variant of a call is judged alone, so a kernel that is wrong for int8 still serves bf16. The caller holds
+dispatch's lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from moe_hal._base.errors import KernelUnavailable, describe, warn_once
+from moe_hal._contract import Call, ExpertsCall, lead_tensor
+from moe_hal._dispatch.backend import Backend, Kernel, Runner
+from moe_hal._frameworks import Tensor
+
+# These reasons hold only for now, so a choice that rests on one must not be cached.
+CAPTURING = "it has not had its first-use check, which cannot run during graph capture; make this call once before"
+BEING_CHECKED = "its first-use check is under way"
+
+# Why a variant is demoted, or None if it passed.
+_verdicts: dict[Hashable, str | None] = {}
+
+
+def variant_of(backend: Backend, kernel: Kernel, call: Call) -> Hashable:
+    """A kernel and everything about a call except its token count."""
+    fw = call.fw
+
+    def sketch(tensor: Tensor) -> Hashable:
+        shape = tuple(tensor.shape)
+        return fw.dtype(tensor), fw.is_contiguous(tensor), shape if len(shape) == 3 else shape[1:]
+
+    values = (*call[:4], *call[5:], *vars(call.weights).values()) if isinstance(call, ExpertsCall) else call
+    sketches = tuple(sketch(value) if isinstance(value, fw.tensor_type) else value for value in values)
+    return backend.name, kernel.op, kernel.name, fw.device(lead_tensor(call)), sketches
+
+
+def runner_of(kernel: Kernel, call: Call) -> Runner:
+    runner = kernel.prepare(call) if kernel.prepare else kernel.run
+    assert runner is not None
+    return runner
+
+
+def _try_probe(kernel: Kernel, call: Call) -> str | None:
+    from moe_hal._reference.probe import disagreement, probes_like  # only a vendor's platform needs the reference
+
+    objection = None
+    for probe in probes_like(call):
+        objection = kernel.objection(probe)
+        if objection is None:
+            difference = disagreement(runner_of(kernel, probe), probe)
+            return None if difference is None else f"it failed its first-use check: {difference}"
+    return f"it cannot have its first-use check, because it objects to a small input: {objection}"
+
+
+def check(backend: Backend, kernel: Kernel, call: Call) -> str | None:
+    """Why `kernel` may not serve `call`, or None. Raises `KernelUnavailable` if the kernel is missing."""
+    variant = variant_of(backend, kernel, call)
+    if variant in _verdicts:
+        return _verdicts[variant]
+    _verdicts[variant] = BEING_CHECKED  # for a kernel that calls its own op
+    try:
+        runner_of(kernel, call)  # a missing kernel shows here, before any probe is built
+        if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
+            return CAPTURING
+        reason = _try_probe(kernel, call)
+    except Exception as error:
+        if isinstance(error, KernelUnavailable) or is_out_of_memory(error):
+            raise
+        reason = f"it raised in its first-use check: {describe(error)}"
+    finally:
+        del _verdicts[variant]
+    _verdicts[variant] = reason
+    return reason
+
+
+def demote(backend: Backend, kernel: Kernel, call: Call, reason: str) -> None:
+    _verdicts[variant_of(backend, kernel, call)] = reason
+
+
+def warn_of_demotion(backend: Backend, kernel: Kernel, reason: str) -> None:
+    name = f"{kernel.op} kernel {backend.name}:{kernel.name}"
+    # A passing reason must not use up the warning that a real fault would need later.
+    warn_once(f"{name} {reason == CAPTURING}", f"moe_hal is falling back from its {name}, because {reason}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """That is no fault of the kernel's, and engines provoke it on purpose when they size their batches."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error).lower()
+
+
+def forget_verdicts() -> None:
+    _verdicts.clear()

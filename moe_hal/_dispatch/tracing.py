@@ -1,0 +1,35 @@
+"""Keeps the ops right while a framework records a graph.
+
+Native kernels write through raw pointers, which no tracer sees. So an op reaches a PyTorch graph as one opaque
+node, and runs outside a Paddle graph. All of this runs on every call, and must stay cheap.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moe_hal._contract import Call
+from moe_hal._frameworks import Framework, Tensor, framework_of
+from moe_hal._frameworks.tracing import is_traced
+
+
+class Tracer:
+    """Mixed into a framework's adapter, for the calls that are made while it records."""
+
+    def run(self, call: Call, backend: str | None) -> Any:
+        """Record one op."""
+        raise NotImplementedError
+
+    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Record `logits_of`."""
+        raise NotImplementedError
+
+
+def adapter_for(tensor: Tensor, argument: str) -> Framework:
+    """Like `framework_of`, but the adapter is also a `Tracer` while PyTorch records."""
+    if is_traced(tensor):
+        # torch.compile runs an import statement for real, which registers the custom ops.
+        from moe_hal._dispatch.torch_ops import TORCH_TRACER
+
+        return TORCH_TRACER
+    return framework_of(tensor, argument)

@@ -1,0 +1,1 @@
+"""Helpers for writing backends. `moe_hal.plugin` exports them."""

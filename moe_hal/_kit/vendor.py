@@ -1,0 +1,130 @@
+"""What the adapters for vendors' ops share: importing the op, common objections, and tidy inputs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from moe_hal._base.errors import KernelUnavailable, describe
+from moe_hal._contract import Call, ExpertsCall, GroupedGemmCall, SwigluCall, lead_tensor
+from moe_hal._dispatch.backend import Kernel, Runner
+from moe_hal._dispatch.platform import made_current
+from moe_hal._frameworks import Framework, Tensor
+
+
+@functools.cache
+def _import(package: str) -> ModuleType | str:
+    """The module, or why there is none. A failing import can take seconds, so it is tried once."""
+    try:
+        return importlib.import_module(package)
+    except Exception as error:  # a missing driver library raises all sorts
+        return describe(error)
+
+
+def vendor_kernel(
+    op: str,
+    name: str,
+    run: Callable[[Any, Any], Any],
+    objection: Callable[[Any], str | None],
+    *,
+    framework: str,
+    package: str,
+    waits_for_host: bool = False,
+) -> Kernel:
+    """A kernel that calls `run(module, call)`, with `package` imported and the call's device current."""
+
+    def prepare(first_call: Call) -> Runner:
+        module = _import(package)
+        if isinstance(module, str):
+            raise KernelUnavailable(f"{package} cannot be imported ({module}); install the vendor's build of it")
+        fw, device = first_call.fw, first_call.fw.device(lead_tensor(first_call))
+
+        def runner(call: Call) -> Any:
+            with made_current(fw, device), fw.plain_arithmetic(lead_tensor(call)):
+                return run(module, call)
+
+        return runner
+
+    return Kernel(op, name, None, objection, prepare, (framework,), waits_for_host)
+
+
+def is_aligned(fw: Framework, tensor: Tensor) -> bool:
+    return fw.is_contiguous(tensor) and fw.pointer(tensor) % 16 == 0
+
+
+def aligned(fw: Framework, tensor: Tensor, dtype: str | None = None) -> Tensor:
+    """`tensor` as vendors' ops assume it to be: contiguous and aligned. For activations, never for weights."""
+    tensor = fw.detach(tensor) if dtype is None else fw.cast(fw.detach(tensor), dtype)
+    return tensor if is_aligned(fw, tensor) else fw.clone(tensor)
+
+
+def in_range(index: Tensor, count: int) -> Tensor:
+    """Test before any cast to int32, which would wrap a large int64 into range."""
+    return (index >= 0) & (index < count)
+
+
+def host_bounds(call: GroupedGemmCall) -> list[int]:
+    """The offsets as the contract reads them: clamped to the rows, and never falling. Waits for the device."""
+    bounds = np.maximum.accumulate(call.fw.to_numpy(call.offsets).clip(0, call.rows.shape[0]))
+    return [int(bound) for bound in bounds]
+
+
+def unless_among(what: str, value: object, accepted: Sequence[object]) -> str | None:
+    """An objection, unless `value` is accepted."""
+    return None if value in accepted else f"it takes {what} {' or '.join(map(str, accepted))}, not {value}"
+
+
+def dtype_objection(call: Call, dtypes: Sequence[str]) -> str | None:
+    return unless_among("dtype", call.fw.dtype(lead_tensor(call)), dtypes)
+
+
+def _weights_objection(fw: Framework, stacks: Sequence[Tensor], accepted: Sequence[str]) -> str | None:
+    if not all(is_aligned(fw, stack) for stack in stacks):
+        return "the weights are strided or unaligned, and a repacked copy would miss in-place updates"
+    return unless_among("weights in", fw.dtype(stacks[0]), accepted)
+
+
+def swiglu_objection(call: SwigluCall, dtypes: Sequence[str]) -> str | None:
+    """For an op that computes `silu(first half) * second half` and nothing more."""
+    return (
+        dtype_objection(call, dtypes)
+        or unless_among("activation", call.activation.kind, ["silu"])
+        or ("it needs the gate in the first half, not interleaved" if call.interleaved else None)
+        or ("it takes no row_scale" if call.row_scale is not None else None)
+    )
+
+
+def gemm_objection(call: GroupedGemmCall, dtypes: Sequence[str]) -> str | None:
+    """For an op that multiplies by unquantised weights and nothing more."""
+    return (
+        dtype_objection(call, dtypes)
+        or _weights_objection(call.fw, [call.weights], [call.fw.dtype(call.rows)])
+        or ("it adds no bias" if call.bias is not None else None)
+    )
+
+
+def experts_objection(
+    call: ExpertsCall,
+    dtypes: Sequence[str],
+    *,
+    layouts: Sequence[str] = ("out_in",),
+    activations: Sequence[str] = ("silu",),
+    quantized: Sequence[str] = (),
+) -> str | None:
+    """For an op that computes plain gated experts, weighted at their output. `quantized` are weight dtypes."""
+    weights = call.weights
+    return (
+        dtype_objection(call, dtypes)
+        or _weights_objection(call.fw, [weights.gate_up, weights.down], [call.fw.dtype(call.x), *quantized])
+        or unless_among("layout", weights.layout, layouts)
+        or unless_among("activation", call.activation.kind, activations)
+        or unless_among("weight_at", call.weight_at, ["output"])
+        or ("it needs the gate in the first half, not interleaved" if weights.interleaved else None)
+        or ("it adds no biases" if weights.gate_up_bias is not None or weights.down_bias is not None else None)
+        or ("its vendor does not promise batch invariance" if call.batch_invariant else None)
+    )

@@ -1,0 +1,157 @@
+"""A whole MoE layer: router, experts and shared expert."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from moe_hal._base.validate import check_choice
+from moe_hal._contract import WEIGHT_AT, ExpertWeights, RouterConfig, check_grouping
+from moe_hal._formats import WEIGHT_DTYPES
+from moe_hal._frameworks import FLOATS, Device, Framework, Tensor, framework_named, framework_of
+from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.naming import device_named, float_dtype_named
+from moe_hal._layer.forward import LayerForward
+
+
+@dataclass(eq=False, repr=False)
+class MoELayer(LayerForward):
+    """`layer(x)` runs the router, the experts and the shared expert on `x` [..., H].
+
+    It holds the caller's tensors without copying them, so they can be updated in place.
+
+    Attributes:
+        router_weight: [E,H]. Logits are computed in fp32.
+        config: How logits become weights and ids.
+        weights: The routed experts. With `parallel`, this rank's part of them, or None if it has none.
+        selection_bias: fp32 [E] or [1,E], added to the scores for the choice alone.
+        logit_bias: [E], the bias of the router's linear layer.
+        shared: One more expert that every token goes through, unscaled. Its width may differ from the others'.
+        shared_gate: [1,H]. The shared expert's output is multiplied by `sigmoid(x @ shared_gate.T)`.
+        weight_at: Where the routing weight multiplies, as in `experts`.
+        batch_invariant: Makes a token's bits independent of the rest of the batch, in the router too.
+        parallel: An `ExpertParallel` or `TensorParallel`. The router and shared expert stay whole on each rank.
+        backend: Forces a backend for every op.
+    """
+
+    router_weight: Tensor
+    config: RouterConfig
+    weights: ExpertWeights | None
+    _: KW_ONLY
+    selection_bias: Tensor | None = None
+    logit_bias: Tensor | None = None
+    shared: ExpertWeights | None = None
+    shared_gate: Tensor | None = None
+    weight_at: str = "output"
+    batch_invariant: bool = False
+    parallel: Any = None
+    backend: str | None = None
+
+    __call__ = LayerForward.forward
+
+    def __post_init__(self) -> None:
+        _check_layer(self)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_repo: str | os.PathLike[str],
+        layer: int,
+        framework: str = "numpy",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        revision: str | None = None,
+        parallel: Any = None,
+        batch_invariant: bool = False,
+        backend: str | None = None,
+    ) -> MoELayer:
+        """Load one decoder layer's MoE block from a safetensors checkpoint, reading no other tensor.
+
+        Args:
+            folder_or_repo: A folder with a config.json, or a Hugging Face repository. Only the shards
+                that hold the layer are downloaded.
+            layer: The decoder layer's index, from 0, counting dense layers too.
+            framework: "numpy", "paddle" or "torch".
+            device: Such as "cpu", "cuda:1" or "gpu". None is the framework's default device.
+            dtype: "bfloat16", "float16" or "float32"; None keeps the checkpoint's. FP8 experts stay FP8,
+                and the selection bias is always fp32.
+            revision: A branch, tag or commit of the repository.
+            parallel: With an `ExpertParallel`, only this rank's experts are read.
+        """
+        from moe_hal._models.files import ModelFiles
+        from moe_hal._models.load import load_layer
+
+        fw = framework_named(framework)
+        place, dtype = device_named(fw, device), None if dtype is None else float_dtype_named(dtype)
+        _check_parallel(parallel)
+        loaded = load_layer(ModelFiles(folder_or_repo, revision), layer, dtype, parallel)
+        if parallel is not None and not hasattr(parallel, "local_experts"):
+            loaded["weights"] = parallel.shard(loaded["weights"])
+        placed = {name: moved_to(fw, place, value) for name, value in loaded.items()}
+        return cls(**placed, parallel=parallel, batch_invariant=batch_invariant, backend=backend)
+
+    def as_module(self) -> Any:
+        """This layer as a `torch.nn.Module` or `paddle.nn.Layer` that shares its memory."""
+        name = framework_of(self.router_weight).name
+        if name == "numpy":
+            raise TypeError("the layer holds NumPy arrays; expected Paddle or PyTorch tensors")
+        return importlib.import_module(f"moe_hal.nn.{name}").MoE(self)
+
+    def __repr__(self) -> str:
+        return f"MoELayer({self._summary()})"
+
+
+def moved_to(fw: Framework, device: Device, value: Any) -> Any:
+    """A NumPy array, or weights made of them, on `device`. Anything else is returned as it is."""
+    if isinstance(value, ExpertWeights):
+        return dataclasses.replace(value, **{name: fw.from_numpy(t, device) for name, t in value.tensors().items()})
+    return fw.from_numpy(value, device) if isinstance(value, framework_named("numpy").tensor_type) else value
+
+
+def _check_parallel(parallel: Any) -> None:
+    if parallel is not None and not (hasattr(parallel, "experts") and hasattr(parallel, "shard")):
+        raise TypeError(f"parallel is a {type(parallel).__name__}; expected an ExpertParallel or a TensorParallel")
+
+
+def _check_experts(name: str, weights: Any, count: int, router_weight: Tensor) -> None:
+    if not isinstance(weights, ExpertWeights):
+        raise TypeError(f"{name} is a {type(weights).__name__}; expected an ExpertWeights")
+    check_tensor(f"{name}.down", weights.down, "EMN", WEIGHT_DTYPES, ("router_weight", router_weight))
+    if (weights.num_experts, weights.hidden_size) != (count, router_weight.shape[1]):
+        raise ValueError(
+            f"{name} has {weights.num_experts} expert(s) of hidden size {weights.hidden_size}; "
+            f"expected {count} of {router_weight.shape[1]}"
+        )
+
+
+def _check_layer(layer: MoELayer) -> None:
+    beside = ("router_weight", layer.router_weight)
+    total, hidden = check_tensor(*beside, ("E", "H"), FLOATS, None)
+    if not isinstance(layer.config, RouterConfig):
+        raise TypeError(f"config is a {type(layer.config).__name__}; expected a RouterConfig")
+    check_grouping(layer.config, total)
+    check_choice("weight_at", layer.weight_at, WEIGHT_AT)
+    check_choice("batch_invariant", layer.batch_invariant, (True, False))
+
+    _check_parallel(layer.parallel)
+    if getattr(layer.parallel, "num_experts", total) != total:
+        raise ValueError(f"parallel has {layer.parallel.num_experts} experts; expected the router's {total}")
+    local = len(getattr(layer.parallel, "local_experts", range(total)))
+    if local or layer.weights is not None:
+        _check_experts("weights", layer.weights, local, layer.router_weight)
+    if layer.shared is not None:
+        _check_experts("shared", layer.shared, 1, layer.router_weight)
+
+    if layer.selection_bias is not None:
+        shape = (1, total) if len(getattr(layer.selection_bias, "shape", ())) == 2 else (total,)
+        check_tensor("selection_bias", layer.selection_bias, shape, ("float32",), beside)
+    if layer.logit_bias is not None:
+        check_tensor("logit_bias", layer.logit_bias, (total,), FLOATS, beside)
+    if layer.shared_gate is not None:
+        if layer.shared is None:
+            raise ValueError("shared_gate is given, but shared is None; expected the expert that it gates")
+        check_tensor("shared_gate", layer.shared_gate, (1, hidden), FLOATS, beside)

@@ -1,0 +1,246 @@
+"""Builds a small call that resembles a real one, and checks a kernel's answer to it against the reference.
+
+A probe keeps the real call's framework, device, dtypes, options, kind of strides, experts and top-k. Its values
+are its own, and hold what vendor kernels tend to get wrong: ties, skipped slots, duplicate ids, idle experts
+and NaN padding.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from moe_hal._contract import (
+    Activation,
+    Call,
+    ExpertsCall,
+    GroupedGemmCall,
+    PermuteCall,
+    RouteCall,
+    SwigluCall,
+    UnpermuteCall,
+    lead_tensor,
+)
+from moe_hal._formats import QUANTIZATIONS
+from moe_hal._frameworks import Tensor
+from moe_hal._reference import ops as reference
+from moe_hal._reference.accuracy import FP8_ACCUMULATION, assert_close, assert_same_bits, require, tolerance
+from moe_hal._reference.inputs import random_projection
+from moe_hal._reference.routing import assert_routing, assert_selection
+
+_TOKENS = 37  # odd, and enough for an error to average out
+_MOST_EXPERTS = 1024
+_MOST_ELEMENTS = 1 << 22
+# Weights shrink to the first of these widths that the kernel accepts.
+_WIDTHS = (64, 256, 1024)
+
+
+def _shrink(size: int, to: int) -> int:
+    """About `to`, with the same remainder, so that the kernel meets the same ragged edge."""
+    return size if size < to else to + size % to
+
+
+def _spread(activation: Activation) -> float:
+    """Wide enough to reach a clamp, and no wider: large values would drown an error in the curved part."""
+    return min(max(1.0, activation.limit / 2), 8.0) if activation.kind == "clamped_silu" else 1.0
+
+
+class _Inputs:
+    """Seeded tensors on a call's device."""
+
+    def __init__(self, call: Call, width: int) -> None:
+        self.fw, self.device = call.fw, call.fw.device(lead_tensor(call))
+        self.width, self.rng = width, np.random.default_rng(0)
+
+    def like(self, model: Tensor | None, values: Any) -> Tensor | None:
+        """`values` with `model`'s dtype, and strided if it is."""
+        if model is None:
+            return None
+        values = values.astype(self.fw.dtype(model))
+        if self.fw.is_contiguous(model):
+            return self.fw.from_numpy(values, self.device)
+        columns = values.shape[-1]
+        used = slice(0, columns) if self.fw.strides(model)[-1] == 1 else slice(0, 2 * columns, 2)
+        wide = np.ones((*values.shape[:-1], 2 * columns), values.dtype)
+        wide[..., used] = values
+        return self.fw.from_numpy(wide, self.device)[..., used]
+
+    def normal(self, *shape: int) -> Any:
+        return self.rng.standard_normal(shape)
+
+    def columns(self, real: int, rows: int) -> int:
+        """The real width, unless that many rows of it would be large."""
+        return _shrink(real, max(self.width, _MOST_ELEMENTS // rows // 64 * 64))
+
+    def slots(self, count: int, top_k: int) -> tuple[Any, Any]:
+        """Indices below `count` and their weights. Token 0 has only skipped slots, and token 1 a duplicate."""
+        tokens = max(_TOKENS, count // top_k + 5)
+        busy = np.delete(np.arange(count), 1) if count > 2 else np.arange(count)
+        ids = np.resize(self.rng.permutation(busy), (tokens, top_k))
+        ids[0], ids[1, -1], ids[2, 0], ids[3, -1] = -1, ids[1, 0], -1, count
+        weights = np.where((ids >= 0) & (ids < count), self.rng.uniform(0.1, 1.0, ids.shape), np.nan)
+        return ids, weights
+
+    def tokens(self, count: int, width: int) -> Any:
+        x = self.normal(count, width)
+        x[0] = np.nan  # padding, all of whose slots are skipped
+        return x
+
+    def projection(self, models: tuple[Tensor, ...], sizes: tuple[int, int, int], layout: str) -> list[Tensor]:
+        """Weights, bias and scale like `models`, for `sizes` (E, out, in)."""
+        quantization = QUANTIZATIONS.get(self.fw.dtype(models[0]))
+        stored, scale = random_projection(self.rng, *sizes, "float32", layout, quantization)
+        return [self.like(*pair) for pair in zip(models, (stored, self.normal(*sizes[:2]), scale), strict=True)]
+
+
+def _route(call: RouteCall, make: _Inputs) -> Call:
+    experts = call.logits.shape[1]
+    logits = np.round(2 * make.normal(_TOKENS, experts)) / 2  # few distinct values, so many ties
+    logits[0] = 0
+    if call.choice is not None:
+        return call._replace(logits=make.like(call.logits, np.exp(logits - 4)), choice=make.like(call.choice, logits))
+    logits[1], logits[2, ::2], logits[3, -1] = np.nan, np.nan, np.inf
+    # A negative bias exposes dropped groups that were masked with zero.
+    bias = None if call.bias is None else make.rng.choice([-2.0, -2.004], tuple(call.bias.shape))
+    return call._replace(
+        logits=make.like(call.logits, logits),
+        bias=make.like(call.bias, bias),
+        replay_ids=make.like(call.replay_ids, make.slots(experts, call.config.top_k)[0][:_TOKENS]),
+    )
+
+
+def _permute(call: PermuteCall, make: _Inputs) -> Call:
+    experts = _shrink(int(call.num_experts), _MOST_EXPERTS)
+    ids, _ = make.slots(experts, call.ids.shape[1])
+    x = make.tokens(len(ids), make.columns(call.x.shape[1], ids.size + experts * call.alignment))
+    return call._replace(x=make.like(call.x, x), ids=make.like(call.ids, ids), num_experts=experts)
+
+
+def _grouped_gemm(call: GroupedGemmCall, make: _Inputs) -> Call:
+    experts = _shrink(call.weights.shape[0], _MOST_EXPERTS)
+    inputs = _shrink(call.rows.shape[1], make.width)
+    outputs = _shrink(call.weights.shape[1 if call.layout == "out_in" else 2], make.width)
+    counts = np.resize([_TOKENS, 0, 1, 3], experts)
+    offsets = 2 + np.cumsum([0, *counts])
+    rows = make.normal(offsets[-1] + 3, inputs)
+    rows[:2] = rows[-3:] = np.nan  # these belong to no expert
+    weights, bias, scale = make.projection(
+        (call.weights, call.bias, call.scale), (experts, outputs, inputs), call.layout
+    )
+    return call._replace(
+        rows=make.like(call.rows, rows),
+        weights=weights,
+        offsets=make.like(call.offsets, offsets),
+        bias=bias,
+        scale=scale,
+    )
+
+
+def _swiglu(call: SwigluCall, make: _Inputs) -> Call:
+    x = _spread(call.activation) * make.normal(_TOKENS, make.columns(call.x.shape[1], _TOKENS))
+    scale = None if call.row_scale is None else make.normal(_TOKENS, *call.row_scale.shape[1:])
+    return call._replace(x=make.like(call.x, x), row_scale=make.like(call.row_scale, scale))
+
+
+def _unpermute(call: UnpermuteCall, make: _Inputs) -> Call:
+    count = _TOKENS * call.row_of.shape[1]
+    row_of, weights = make.slots(count, call.row_of.shape[1])
+    rows = make.normal(count, make.columns(call.rows.shape[1], count))
+    rows[1] = np.nan  # no slot refers to it
+    return UnpermuteCall(
+        call.fw, make.like(call.rows, rows), make.like(call.row_of, row_of), make.like(call.weights, weights)
+    )
+
+
+def _experts(call: ExpertsCall, make: _Inputs) -> Call:
+    real = call.weights
+    experts = _shrink(real.num_experts, _MOST_EXPERTS)
+    hidden, intermediate = _shrink(real.hidden_size, make.width), _shrink(real.intermediate_size, make.width)
+    tensors: dict[str, Tensor] = {}
+    for name, outputs, inputs in (("gate_up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
+        fields = (name, f"{name}_bias", f"{name}_scale")
+        models = tuple(getattr(real, field) for field in fields)
+        tensors.update(zip(fields, make.projection(models, (experts, outputs, inputs), real.layout), strict=True))
+    ids, routing_weights = make.slots(experts, call.ids.shape[1])
+    x = _spread(call.activation) * make.tokens(len(ids), hidden)
+    return call._replace(
+        x=make.like(call.x, x),
+        routing_weights=make.like(call.routing_weights, routing_weights),
+        ids=make.like(call.ids, ids),
+        weights=dataclasses.replace(real, **tensors),
+        out=make.like(call.out, np.full(x.shape, np.nan)),
+    )
+
+
+_BUILDERS: dict[type, Callable[[Any, _Inputs], Call]] = {
+    RouteCall: _route,
+    PermuteCall: _permute,
+    GroupedGemmCall: _grouped_gemm,
+    SwigluCall: _swiglu,
+    UnpermuteCall: _unpermute,
+    ExpertsCall: _experts,
+}
+
+
+def probes_like(call: Call) -> Iterator[Call]:
+    """Probes for `call`, smallest first."""
+    return (_BUILDERS[type(call)](call, _Inputs(call, width)) for width in _WIDTHS)
+
+
+def _compare(call: Call, result: Any) -> None:
+    dtype = call.fw.dtype(lead_tensor(call))
+    if isinstance(call, RouteCall):
+        if call.choice is None:
+            assert_routing(result, call.logits, call.config, bias=call.bias, replay_ids=call.replay_ids)
+        else:
+            assert_selection(result, call.logits, call.choice, call.config)
+        return
+    if isinstance(call, PermuteCall):
+        rows, offsets, row_of = reference.permute(*call[1:])
+        assert_same_bits(result.offsets, offsets, "its offsets and the reference's")
+        assert_same_bits(result.row_of, row_of, "its row_of and the reference's")
+        assert_same_bits(result.rows, rows.astype(dtype), "its rows and the reference's")
+        return
+    limit = tolerance(dtype)
+    if isinstance(call, GroupedGemmCall):
+        options: dict[str, Any] = dict(zip(call._fields[4:], call[4:], strict=True))
+        expected = reference.grouped_gemm(call.rows, call.weights, call.offsets, **options)
+        limit += FP8_ACCUMULATION * (call.fw.dtype(call.weights) == "float8_e4m3fn")
+    elif isinstance(call, SwigluCall):
+        expected = reference.swiglu(call.x, call.row_scale, activation=call.activation, interleaved=call.interleaved)
+    elif isinstance(call, UnpermuteCall):
+        expected = reference.unpermute(*call[1:])
+    else:
+        expected = reference.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
+        limit = tolerance(dtype, call.weights.quantization, call.weight_at)
+    require(call.fw.dtype(result) == dtype, f"the dtype is {call.fw.dtype(result)}; expected {dtype}")
+    assert_close(result, expected, limit)
+
+
+def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
+    """Run `probe`, and say how the outcome breaks the contract, if it does."""
+    fw, device = probe.fw, probe.fw.device(lead_tensor(probe))
+    inputs = {name: value for name, value in probe._asdict().items() if isinstance(value, fw.tensor_type)}
+    inputs |= probe.weights.tensors() if isinstance(probe, ExpertsCall) else {}
+    before = {name: fw.to_numpy(tensor).copy() for name, tensor in inputs.items() if name != "out"}
+
+    def parts(result: Any) -> tuple[Tensor, ...]:
+        return result if isinstance(result, tuple) else (result,)
+
+    result = runner(probe)
+    try:
+        for part in parts(result):
+            require(isinstance(part, fw.tensor_type), f"it returned a {type(part).__name__}; expected a tensor")
+            require(fw.device(part) == device, f"the result is on {fw.device(part)}; expected {device}")
+        for name, values in before.items():
+            assert_same_bits(inputs[name], values, f"{name} before the call and after it")
+        _compare(probe, result)
+        first = [fw.to_numpy(part).copy() for part in parts(result)]
+        for values, part in zip(first, parts(runner(probe)), strict=True):
+            assert_same_bits(part, values, "the results of two equal calls")
+    except AssertionError as error:
+        return str(error)
+    return None
