@@ -91,7 +91,7 @@ def test_bad_arguments(tmp_path):
         ({"gate.e_score_correction_bias": None}, "e_score_correction_bias is missing"),
         ({"shared_experts.down_proj.weight": None}, "shared_experts.down_proj.weight is missing"),
         ({WEIGHT: np.zeros((127, 128), "bfloat16")}, rf"{WEIGHT} has shape \[127, 128\]; expected \[128, 128\]"),
-        ({WEIGHT: np.zeros((128, 128), "int32")}, f"{WEIGHT} has dtype I32"),
+        ({WEIGHT: np.zeros((128, 128), "int32")}, f"{WEIGHT} has dtype int32"),
         ({WEIGHT: np.zeros((128, 128), "float8_e4m3fn")}, f"{WEIGHT} has dtype float8_e4m3fn"),
         ({f"{WEIGHT}_scale": np.ones(1, "float32")}, f"{WEIGHT}_scale, which its config gives no use for"),
         ({"experts.8.up_proj.weight": np.ones(1, "float32")}, "experts.8.up_proj.weight, which its config"),
@@ -169,3 +169,15 @@ def test_pickles_and_a_checkpoints_own_code_are_left_alone(tmp_path):
     assert mh.MoELayer.from_pretrained(tmp_path, 1).weights.num_experts == 8
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     refused(tmp_path, "reads only safetensors", FileNotFoundError)
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "error"),
+    [
+        ("absent.safetensors", "has no file absent.safetensors", FileNotFoundError),
+        ("pytorch_model.bin", "transformers_weights in .* expected the name of a safetensors file", ValueError),
+        ("../model.safetensors", "transformers_weights in .* points outside its folder", ValueError),
+    ],
+)
+def test_other_weights_never_stand_in_for_the_named_ones(tmp_path, name, message, error):
+    refused(write_checkpoint(tmp_path, make_config(transformers_weights=name)), message, error)

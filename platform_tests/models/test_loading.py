@@ -150,6 +150,24 @@ def test_only_the_layers_shards_are_downloaded_and_all_from_one_commit(tmp_path,
     }
 
 
+STALE = {name: np.zeros_like(array) for name, array in make_tensors().items()}
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_weights_that_the_config_names_win_over_stale_ones(tmp_path, sharded):
+    usual = "model.safetensors.index.json" if sharded else "model.safetensors"
+    named = usual.replace("model", "tuned")
+    (write_checkpoint(tmp_path, sharded=sharded) / usual).rename(tmp_path / named)
+    write_checkpoint(tmp_path, make_config(transformers_weights=named), STALE)
+    assert_close(load(tmp_path)(hidden_states()), expected_output(make_tensors(), hidden_states()))
+
+
+def test_a_single_file_beside_shards_is_read_with_a_warning(tmp_path):
+    write_checkpoint(write_checkpoint(tmp_path, tensors=STALE, sharded=True))
+    with pytest.warns(UserWarning, match="one of them may be stale"):
+        assert_close(load(tmp_path)(hidden_states()), expected_output(make_tensors(), hidden_states()))
+
+
 CLEAN = json.dumps(make_config(), indent=2)
 AS_SAVED = {
     "bom": codecs.BOM_UTF8 + CLEAN.encode(),
