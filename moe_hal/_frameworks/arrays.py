@@ -21,7 +21,7 @@ class ArrayOps(ABC):
 
     @abstractmethod
     def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
-        """A context with no autocast on `like`'s device, and no warnings about NaN or overflow."""
+        """A context in which ops run on `like`'s device, with no autocast and no warnings about NaN or overflow."""
 
     # Making and moving values, of any dtype
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from moe_hal._frameworks.arrays import ArrayOps
@@ -76,6 +77,10 @@ class Framework(ArrayOps):
     def pointer(self, tensor: Tensor) -> int:
         """The address of the first element."""
 
+    def has_address(self, tensor: Tensor) -> bool:
+        """Whether `pointer` means anything. A lazy tensor on Gaudi has no memory until its graph has run."""
+        return True
+
     @abstractmethod
     def is_contiguous(self, tensor: Tensor) -> bool: ...
 
@@ -95,6 +100,10 @@ class Framework(ArrayOps):
 
     @abstractmethod
     def synchronize(self, device: Device) -> None: ...
+
+    def on_device_of(self, tensor: Tensor) -> AbstractContextManager[object]:
+        """A context in which the framework's own ops run on `tensor`'s device. Only Paddle needs telling."""
+        return nullcontext()
 
     def is_capturing(self, device: Device) -> bool:
         """Whether work on `device` is being recorded into a graph, and so cannot be waited for."""

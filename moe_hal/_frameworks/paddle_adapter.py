@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
@@ -40,12 +40,18 @@ def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     """The same memory as another dtype of its width, for kernels that move values but lack their dtype."""
     if _has_views():
         return tensor.view(dtype)
-    # This view changes no stride, so it is safe on any device, but Paddle offers it only under the flag.
-    paddle.set_flags({_STRIDE_FLAG: True})
-    try:
-        return tensor.view(dtype)
-    finally:
-        paddle.set_flags({_STRIDE_FLAG: False})
+    # `view` needs the flag, which is process-wide: switching it on here would hand views to other threads.
+    if 0 in tensor.shape:
+        return paddle._C_ops.empty(list(tensor.shape), dtype, tensor.place)
+    alias = paddle._C_ops.empty([1], dtype, tensor.place)
+    dense = alias.get_tensor()
+    code = dense._dtype()
+    dense._share_data_with(tensor.get_tensor())
+    # This sets the dtype, and keeps memory that is large enough and in the right place.
+    dense._mutable_data(paddle_devices.place_of(paddle_devices.device_of(tensor)), code)
+    if alias.data_ptr() != tensor.data_ptr():
+        raise UnsupportedError(f"Paddle cannot view memory in {tensor.place} as {dtype} without {_STRIDE_FLAG}")
+    return alias
 
 
 def _assignable(tensor: Tensor) -> Tensor:
@@ -88,6 +94,12 @@ def _allows_tf32() -> bool:
         return True
 
 
+@contextmanager
+def _without_autocast(like: Tensor) -> Iterator[None]:
+    with paddle_devices.guard_for(like), paddle.amp.auto_cast(enable=False):
+        yield
+
+
 class PaddleFramework(Framework):
     name = "paddle"
     version = str(paddle.__version__)
@@ -95,6 +107,7 @@ class PaddleFramework(Framework):
 
     device = staticmethod(paddle_devices.device_of)
     has_kernel = staticmethod(paddle_devices.has_kernel)
+    on_device_of = staticmethod(paddle_devices.guard_for)
     is_capturing = staticmethod(paddle_devices.is_capturing)
     accelerators = staticmethod(paddle_devices.accelerators)
     stream = staticmethod(paddle_devices.stream)
@@ -192,7 +205,7 @@ class PaddleFramework(Framework):
 
     def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
         is_on = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
-        return paddle.amp.auto_cast(enable=False) if is_on else nullcontext()
+        return _without_autocast(like) if is_on else paddle_devices.guard_for(like)
 
     def arange(self, count: int, like: Tensor) -> Tensor:
         # paddle.arange reads its bounds back from the device.
@@ -272,6 +285,9 @@ class PaddleFramework(Framework):
         return a.dtype not in _HALVES or self.device(a) == CPU
 
     def cumsum(self, tensor: Tensor) -> Tensor:
+        if self.device(tensor).kind == "gpu" and 0 < tensor.size == tensor.shape[-1]:
+            # Paddle 2.6 hands a single row to Thrust, which waits for the device. It scans two itself.
+            return self.cumsum(paddle.stack([tensor, tensor]))[0]
         return self.cast(paddle.cumsum(tensor, -1), "int32")
 
     def can_sort(self, like: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
@@ -71,7 +72,17 @@ def has_kernel(name: str, device: Device, dtype: str) -> bool:
 
 
 def guard(device: Device) -> Any:
+    # The current place is process-wide, so it is left alone unless it has to change.
+    if _device_named(paddle.device.get_device()) == device:
+        return nullcontext()
     return paddle.base.framework._dygraph_place_guard(place_of(device))
+
+
+def guard_for(tensor: Tensor) -> Any:
+    """`guard` for a tensor's device. Paddle runs an op on the current GPU or XPU, whichever holds its inputs."""
+    if tensor.place._equals(paddle.base.framework._current_expected_place_()) or device_of(tensor) == CPU:
+        return nullcontext()
+    return guard(device_of(tensor))
 
 
 def stream(device: Device) -> int:

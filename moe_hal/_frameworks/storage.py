@@ -32,7 +32,9 @@ def _unusual_kind(fw: Framework, tensor: Tensor) -> str | None:
 
 def _holds_data(fw: Framework, tensor: Tensor) -> bool:
     try:
-        return fw.device(tensor).kind != "meta" and (0 in tensor.shape or fw.pointer(tensor) != 0)
+        return fw.device(tensor).kind != "meta" and (
+            0 in tensor.shape or fw.pointer(tensor) != 0 or not fw.has_address(tensor)
+        )
     except (RuntimeError, ValueError):
         return False
 

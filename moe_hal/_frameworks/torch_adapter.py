@@ -48,6 +48,20 @@ def _multiplies_in_float32(tensor: Tensor) -> bool:
     return bool(tensor.dtype == torch.float32 or tensor.is_cpu)
 
 
+def _has_float64(device: Device) -> bool:
+    """Other hardware that poses as CUDA may have none."""
+    return _nvidia_generation(device) > 0 or torch_devices.hardware(device) in ("cpu", "rocm")
+
+
+def _bfloat16_terms(tensor: Tensor) -> list[Tensor]:
+    """Three fp32 tensors that add up to `tensor`, and that neither TF32 nor bf16 would shorten."""
+    terms = []
+    for _ in range(3):
+        terms.append((tensor.view(torch.int32) & -(1 << 16)).view(torch.float32))
+        tensor = tensor - terms[-1]
+    return terms
+
+
 def _as_bytes(tensor: Tensor) -> Tensor:
     """Many devices have no indexing kernels for fp8."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
@@ -76,6 +90,9 @@ class TorchFramework(Framework):
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.stride())
+
+    def has_address(self, tensor: Tensor) -> bool:
+        return bool(tensor.untyped_storage().data_ptr()) or torch_devices.hardware(self.device(tensor)) != "gaudi"
 
     def is_contiguous(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
@@ -172,9 +189,14 @@ class TorchFramework(Framework):
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         multiply, b = torch.mm if a.ndim == 2 else torch.bmm, b.mT if transpose_b else b
         if _multiplies_in_float32(a):
+            if not _shortens_float32(a):
+                return multiply(a.float(), b.float())
             # The setting is process-wide, so switching it off here would race with other threads.
-            wide = torch.float64 if _shortens_float32(a) else torch.float32
-            return multiply(a.to(wide), b.to(wide)).float()
+            if _has_float64(self.device(a)):
+                return multiply(a.double(), b.double()).float()
+            left, right = _bfloat16_terms(a.float()), _bfloat16_terms(b.float())
+            # Smallest first. The three products that are left out are as small as fp32's rounding.
+            return sum(multiply(left[i], right[order - i]) for order in (2, 1, 0) for i in range(order + 1))
         if self.matmul_keeps_float32(a):
             # With a half result, cuBLAS may also add its partial sums in half.
             return multiply(a, b, out_dtype=torch.float32)

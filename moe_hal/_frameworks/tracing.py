@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from moe_hal._base.errors import UnsupportedError
-from moe_hal._frameworks import Tensor
+from moe_hal._frameworks import Tensor, framework_named
 
 Result = TypeVar("Result")
 
@@ -35,15 +36,17 @@ def _run_untranslated(paddle: Any, function: Callable[..., Result], args: tuple[
         )
     hook = paddle.base.core.set_eval_frame(None)
     try:
-        return function(*args)
+        has_place = isinstance(args[0], paddle.Tensor) and args[0]._is_initialized()
+        with framework_named("paddle").on_device_of(args[0]) if has_place else nullcontext():
+            return function(*args)
     finally:
         paddle.base.core.set_eval_frame(hook)
 
 
 def outside_paddle_graph(function: Callable[..., Result], *args: Any) -> Result:
-    """`function(*args)`, hidden from paddle.jit.to_static if `args[0]` is a Paddle tensor.
+    """`function(*args)`, hidden from paddle.jit.to_static and on the device of `args[0]`, if that is a Paddle tensor.
 
-    Its translator would cut our own functions into graphs too, and could free a tensor whose address a
+    The translator would cut our own functions into graphs too, and could free a tensor whose address a
     kernel is about to use.
     """
     if type(args[0]).__module__.startswith("paddle"):

@@ -58,6 +58,37 @@ def test_vendor_op_runs_on_the_tensors_device_with_the_callers_weights(monkeypat
     assert (second.fw.device(y), paddle.device.get_device()) == (second.device, "intel_hpu:0")
 
 
+@pytest.fixture
+def second_device(monkeypatch):
+    """intel_hpu:1, under the rule of Paddle's GPUs and XPUs: an op runs on the current device, whatever its inputs'."""
+    import paddle
+
+    def on_the_current_device(op):
+        def run(*args, **kwargs):
+            places = {str(tensor.place) for tensor in args if isinstance(tensor, paddle.Tensor)} - {"Place(cpu)"}
+            assert places <= {f"Place({paddle.get_device()})"}, f"{op.__name__} ran on another device than {places}"
+            return op(*args, **kwargs)
+
+        return run
+
+    for name in ("assign", "cumsum", "index_select", "matmul", "max", "sum", "where"):
+        monkeypatch.setattr(paddle, name, on_the_current_device(getattr(paddle, name)))
+    for name in ("astype", "__setitem__", "__add__", "__mul__", "__ge__"):
+        monkeypatch.setattr(paddle.Tensor, name, on_the_current_device(getattr(paddle.Tensor, name)))
+    yield Target("paddle", Device("intel_hpu", 1))
+    assert paddle.get_device() == "intel_hpu:0"
+
+
+def test_ops_and_layers_run_on_their_tensors_device(second_device):
+    x, _, weights = layer(second_device)
+    router, config = second_device.tensor(np.eye(4, 32), "bfloat16"), mh.RouterConfig(2, renormalize=True)
+    routing = mh.route(x[:, :4], config, backend="composite")
+    expected = reference.experts(x, routing, weights)
+    assert_close(mh.experts(x, routing, weights, backend="composite"), expected)
+    assert_close(mh.MoELayer(router, config, weights, backend="composite")(x), expected)
+    assert_close(weights.quantize("int8").dequantize("float32").down, weights.down, 0.01)
+
+
 def test_wrong_vendor_op_is_demoted_and_fails_the_suite(monkeypatch):
     install_ops(monkeypatch, paddlenlp_ops("exclusive range"))
     with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):

@@ -263,6 +263,27 @@ def pose_as(monkeypatch, framework, hardware):
     return Target(framework)
 
 
+def lazy_mode():
+    """A context in which every PyTorch tensor is as Gaudi's are until their graph has run: on a null storage."""
+    import torch
+
+    class NullStorage:
+        def __init__(self, storage):
+            self.nbytes = self.size = storage.nbytes
+
+        def data_ptr(self):
+            return 0
+
+    class Lazy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.data_ptr:
+                return args[0].storage_offset() * args[0].element_size()
+            result = function(*args, **(kwargs or {}))
+            return NullStorage(result) if function is torch.Tensor.untyped_storage else result
+
+    return Lazy()
+
+
 def _checked_against(real, stand_in):
     """Paddle's wrapper exists without its kernel, so the adapter's arguments can be held to its real signature."""
 
