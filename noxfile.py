@@ -1,10 +1,12 @@
-"""Every check, as nox sessions. Plain `nox` runs those that need no accelerator, and `nox -l` lists all.
+"""Every check, as nox sessions. Plain `nox` runs the quick ones that need no accelerator, and `nox -t full` adds the
+slow extras. `nox -l` lists all.
 
 Arguments after `--` go to pytest, except `--require-hardware`, which turns a platform's skip into a failure.
 """
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
 import site
@@ -12,20 +14,22 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2.9"
-nox.options.default_venv_backend = "venv"
+nox.needs_version = ">=2026.10.20"
+# `cpu` takes longer than the others together, so they take turns beside it. `-j 1` shows output as it comes.
+nox.options.sessions = ["cpu", "lint", "types", "paddle(2.6.2)", "sanitize", "packaging"]
+nox.options.parallel = 2
 
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 REQUIRE_HARDWARE = "--require-hardware"
+NOT_ACCELERATORS = ("composite", "cpu", "paddle_native")
 
+NO_TESTS = 5  # pytest's exit status
+QUICK, SLOW = ("-m", "not (full or download)"), ("-m", "full or download")
+ON_ALL_CORES = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", "--durations=10")
 
-def accelerator_platforms() -> list[str]:
-    """The backend folders that detect a platform. They are read as text: nox's own Python may lack NumPy."""
-    sources = sorted((ROOT / "backends").glob("[!_]*/__init__.py"))
-    names = [source.parent.name for source in sources if re.search(r"\bdetect=(?!None)", source.read_text())]
-    return [name for name in names if name != "cpu"]
+without_accelerator = nox.session(tags=["full"], allow_parallel=True)
 
 
 def group(*names: str) -> list[str]:
@@ -35,21 +39,31 @@ def group(*names: str) -> list[str]:
 def install(session: nox.Session, *requirements: str) -> None:
     """Install moe_hal's dependencies and `requirements`. moe_hal itself is imported from the checkout."""
     session.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    # An entry's key holds its sources, options and compiler, so sessions and runs can share what they compile.
+    session.env["MOE_HAL_CACHE_DIR"] = str(session.cache_dir.resolve() / "kernels")
+    session.env["CI"] = "true"  # a test that lacks NVRTC or a download then fails, and does not skip
     if session.venv_backend != "none":
         # Byte-compiling all of PyTorch takes far longer than compiling what is imported, as long as that is kept.
         session.env["PYTHONDONTWRITEBYTECODE"] = ""
         session.install("--no-compile", *PYPROJECT["project"]["dependencies"], *requirements)
 
 
-def pytest(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
-    extra = [argument for argument in session.posargs if argument != REQUIRE_HARDWARE]
-    session.run("python", "-m", "pytest", "-q", *arguments, *extra, env=env)
+def pytest_arguments(session: nox.Session) -> list[str]:
+    return [argument for argument in session.posargs if argument != REQUIRE_HARDWARE]
 
 
-IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
+def pytest(session: nox.Session, *arguments: str) -> None:
+    session.run("python", "-m", "pytest", "-q", *arguments, *pytest_arguments(session))
 
 
-@nox.session
+@without_accelerator
+def cpu(session: nox.Session) -> None:
+    """Run the quick tests that need no accelerator, under NumPy, Paddle and PyTorch."""
+    install(session, *group("test", "frameworks"), *EXTRAS["hf"], *EXTRAS["cuda"])
+    pytest(session, *ON_ALL_CORES, *QUICK)
+
+
+@without_accelerator
 def lint(session: nox.Session) -> None:
     """Run ruff on all Python."""
     session.install(*group("lint"))
@@ -57,37 +71,46 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
 
 
-@nox.session
+@without_accelerator
 def types(session: nox.Session) -> None:
     """Run strict mypy on the source."""
     install(session, *group("types"))
     session.run("mypy")
 
 
-@nox.session
-def cpu(session: nox.Session) -> None:
-    """Run every test that needs no accelerator, under NumPy, Paddle and PyTorch."""
-    install(session, *group("test", "frameworks"), *EXTRAS["hf"], *EXTRAS["cuda"])
-    pytest(session, *IN_PARALLEL, "--durations=10")
-
-
-@nox.session
+@without_accelerator
 @nox.parametrize("version", ["2.6.2", "3.3.1"], ids=["2.6.2", "3.3.1"])
 def paddle(session: nox.Session, version: str) -> None:
-    """Run the Paddle tests with no PyTorch installed."""
+    """Run the quick Paddle tests with no PyTorch installed."""
     install(session, *group("test", "paddle"), f"paddlepaddle=={version}")
-    pytest(session, *IN_PARALLEL, "-k", "paddle", "-m", "not download")
+    pytest(session, "-k", "paddle", *QUICK)
 
 
-@nox.session(name="paddle-gpu", default=False)
-def paddle_gpu(session: nox.Session) -> None:
-    """Run the Paddle tests on PyPI's paddlepaddle-gpu (3 GB). It needs no GPU, and uses one if it can."""
-    install(session, *group("test", "paddle"), "paddlepaddle-gpu==2.6.2", *EXTRAS["cuda12"])
-    session.run("python", "-m", "moe_hal", "info")
-    pytest(session, *IN_PARALLEL, "-k", "paddle", "-m", "not download")
+@without_accelerator
+def sanitize(session: nox.Session) -> None:
+    """Run the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    install(session, *group("test"))
+    session.run("python", "platform_tests/cpu/sanitize.py", *QUICK, *pytest_arguments(session))
 
 
-@nox.session
+@without_accelerator
+def packaging(session: nox.Session) -> None:
+    """Install from the sdist's wheel, and run the demo elsewhere."""
+    install(session, *group("test", "packaging"))
+    pytest(session, "platform_tests/check_packaging.py", *QUICK)
+
+
+@without_accelerator
+def slow(session: nox.Session) -> None:
+    """Run the tests that `cpu`, `sanitize` and `packaging` leave out. They download a 2.5 GB model."""
+    install(session, *group("test", "frameworks", "packaging"), *EXTRAS["hf"], *EXTRAS["cuda"])
+    pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_*.py", *SLOW)
+    session.run(
+        "python", "platform_tests/cpu/sanitize.py", *SLOW, *pytest_arguments(session), success_codes=(0, NO_TESTS)
+    )
+
+
+@without_accelerator
 def transformers(session: nox.Session) -> None:
     """Run the transformers tests on the oldest release that is supported."""
     install(session, *group("test", "torch"), "transformers==5.17.*")
@@ -97,18 +120,12 @@ def transformers(session: nox.Session) -> None:
     pytest(session, *files, "-m", "not download")
 
 
-@nox.session
-def sanitize(session: nox.Session) -> None:
-    """Run the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
-    install(session, *group("test"))
-    session.run("python", "platform_tests/cpu/sanitize.py", *IN_PARALLEL, *session.posargs)
-
-
-@nox.session
-def packaging(session: nox.Session) -> None:
-    """Install from the sdist's wheel, from a git URL and in place, and run the demo elsewhere."""
-    install(session, *group("test", "packaging"))
-    pytest(session, "platform_tests/check_packaging.py")
+@nox.session(name="paddle-gpu")
+def paddle_gpu(session: nox.Session) -> None:
+    """Run the Paddle tests on PyPI's paddlepaddle-gpu (3 GB). It needs no GPU, and uses one if it can."""
+    install(session, *group("test", "paddle"), "paddlepaddle-gpu==2.6.2", *EXTRAS["cuda12"])
+    session.run("python", "-m", "moe_hal", "info")
+    pytest(session, *ON_ALL_CORES, "-k", "paddle", "-m", "not download")
 
 
 def expose_preinstalled_packages(session: nox.Session) -> None:
@@ -121,11 +138,16 @@ def expose_preinstalled_packages(session: nox.Session) -> None:
     (own / "preinstalled.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in folders))
 
 
+def preinstalled_numpy() -> list[str]:
+    """A pin. The newest ml_dtypes would bring NumPy 2, which a framework that was built against NumPy 1 cannot use."""
+    return [f"numpy=={numpy.version}" for numpy in importlib.metadata.distributions(name="numpy")][:1]
+
+
 def add_platform_session(platform: str) -> None:
     def run(session: nox.Session) -> None:
         if session.venv_backend != "none":
             expose_preinstalled_packages(session)
-        install(session, *group("test"))
+        install(session, *group("test"), *preinstalled_numpy())
         info = ("python", "-m", "moe_hal", "info", "--platform", platform)
         report = str(session.run(*info, silent=True, success_codes=(0, 3)) or "")
         if absent := re.search(rf"^found no {platform} device.*", report, re.MULTILINE):
@@ -135,8 +157,9 @@ def add_platform_session(platform: str) -> None:
         pytest(session, "--platform", platform)
 
     run.__doc__ = f"Verify and test on {platform} hardware, with the framework that is installed beside nox."
-    nox.session(name=platform, default=False)(run)
+    nox.session(name=platform)(run)
 
 
-for name in accelerator_platforms():
-    add_platform_session(name)
+for backend in sorted((ROOT / "backends").glob("[!_]*/__init__.py")):
+    if backend.parent.name not in NOT_ACCELERATORS:
+        add_platform_session(backend.parent.name)

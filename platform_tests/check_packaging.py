@@ -1,10 +1,11 @@
-"""Installs the project in three ways, and runs it outside the checkout. `nox -s packaging` runs this file.
+"""Installs the project in three ways, and runs it outside the checkout. `nox -s packaging slow` runs this file.
 
 It needs git and a package index, so its name keeps it out of a plain pytest run.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,7 @@ def install_and_use(tmp_path, sources, *requirement):
 
     assert "experts" in run(python, "-m", "moe_hal", "demo", cwd=elsewhere)
     report = json.loads(run(python, "-m", "moe_hal", "info", "--json", cwd=elsewhere))
-    folders = {name.split("/")[1] for name in sources if name.startswith("backends/") and name.count("/") > 1}
+    folders = {name.split("/")[1] for name in sources if re.match(r"backends/[^_/][^/]*/", name)}
     assert (set(report["backends"]), report["backend_errors"]) == (folders, {})
     assert report["targets"][0]["ops"]["experts"]["backend"] == "cpu"  # so its C sources were found and built
     return Path(run(python, "-c", "import moe_hal; print(moe_hal.__path__[0])", cwd=elsewhere).strip())
@@ -85,12 +86,25 @@ def test_wheel_built_from_the_sdist(checkout, tmp_path, sources, package_files):
     assert files_in(install_and_use(tmp_path, sources, wheel)) == package_files
 
 
+@pytest.mark.full
 def test_git_url(checkout, tmp_path, sources, package_files):
     package = install_and_use(tmp_path, sources, f"git+{checkout.as_uri()}")
     assert files_in(package) == package_files and checkout not in package.parents
 
 
+@pytest.mark.full
 def test_editable(checkout, tmp_path, sources, package_files):
     package = install_and_use(tmp_path, sources, "--editable", checkout)
     assert files_in(package) == package_files and package == checkout / "moe_hal"
     assert run("git", "status", "--porcelain", cwd=checkout) == ""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1 has no wheel for this Python")
+def test_a_platforms_nox_session_keeps_the_numpy_of_a_vendors_image(checkout, tmp_path):
+    python = tmp_path / "image" / "bin" / "python"
+    run(sys.executable, "-m", "venv", "--without-pip", "image", cwd=tmp_path)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "numpy==1.26.4", "nox", cwd=tmp_path)
+    run(python, "-m", "nox", "-s", "xpu", "--install-only", cwd=checkout)
+    version = "import ml_dtypes, numpy; print(numpy.__version__)"
+    assert run(checkout / ".nox" / "xpu" / "bin" / "python", "-c", version, cwd=tmp_path).strip() == "1.26.4"

@@ -76,5 +76,6 @@ def why_no_downloads():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not any(t.platform == "cuda" for t in chosen_targets(item.config)):
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("download") and (reason := why_no_downloads()):
+    # nox sets CI too. There the test makes its download, and fails with the hub's own error.
+    if item.get_closest_marker("download") and os.environ.get("CI") != "true" and (reason := why_no_downloads()):
         pytest.skip(reason)
