@@ -1,12 +1,12 @@
 """`python -m moe_hal bench` reports what it says it does. No test here judges a speed."""
 
-import importlib.util
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from moe_hal._cli import main
-from moe_hal._cli.bench import _peers
+from moe_hal._cli.bench import _cases, _peers
 from moe_hal._cli.bench._timing import time_in_turns
 from moe_hal.testing import Target
 
@@ -31,17 +31,25 @@ def test_every_op_is_timed_beside_its_composite(target, capsys):
         "experts",
     ]
     for result in results.values():
-        seconds = result["seconds"]
-        assert min(seconds.values()) > 0
-        assert result["ratios"]["composite"] == seconds["composite"] / seconds["moe_hal"], result["left_out"]
+        assert min(result["seconds"].values()) > 0
+        assert "composite" in result["ratios"], result["left_out"]
         assert ("moe_hal" in result["from_graph"]) == ((target.framework, target.platform) == ("torch", "cuda"))
+    assert results["experts"]["ratios"]["read_rate"] > 0
 
-    seconds, ratios = results["experts"]["seconds"], results["experts"]["ratios"]
-    assert ratios["read_rate"] > 0
-    if (target.framework, target.platform) == ("torch", "cpu") and importlib.util.find_spec("transformers"):
-        assert ratios["best_peer"] == min(seconds["eager"], seconds["grouped_mm"]) / seconds["moe_hal"]
-        fp32 = [seconds[f"fp32 {name}"] for name in ("eager", "grouped_mm", "loop")]
-        assert ratios["torch_fp32"] == min(fp32) / seconds["moe_hal"]
+
+def test_ratios_of_known_times(capsys, monkeypatch):
+    pytest.importorskip("transformers")
+    seconds = {"moe_hal": 2, "composite": 3, "eager": 10, "grouped_mm": 8}
+    seconds |= {"fp32 eager": 7, "fp32 grouped_mm": 9, "fp32 loop": 1}
+
+    def known_times(target, contenders, rounds):
+        assert set(seconds) <= set(contenders)
+        return {name: SimpleNamespace(seconds=seconds.get(name, 1), graph=False) for name in contenders}
+
+    monkeypatch.setattr(_cases, "time_in_turns", known_times)
+    options = "--framework", "torch", "--platform", "cpu", "--op", "experts", "--tokens", "3"
+    ratios = report_of(capsys, *options)["results"][0]["ratios"]
+    assert (ratios["composite"], ratios["best_peer"], ratios["torch_fp32"]) == (1.5, 4, 0.5)
 
 
 def test_the_read_rate_counts_only_the_weights_in_use(capsys):
