@@ -25,7 +25,6 @@ EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 REQUIRE_HARDWARE = "--require-hardware"
 NOT_ACCELERATORS = ("composite", "cpu", "paddle_native")
 
-NO_TESTS = 5  # pytest's exit status
 QUICK, SLOW = ("-m", "not (full or download)"), ("-m", "full or download")
 ON_ALL_CORES = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", "--durations=10")
 
@@ -88,9 +87,9 @@ def paddle(session: nox.Session, version: str) -> None:
 
 @without_accelerator
 def sanitize(session: nox.Session) -> None:
-    """Run the CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    """Run the CPU kernels, as they are built for this processor, under AddressSanitizer and UBSan."""
     install(session, *group("test"))
-    session.run("python", "platform_tests/cpu/sanitize.py", *QUICK, *pytest_arguments(session))
+    session.run("python", "platform_tests/cpu/sanitize.py", "-k", "native", *QUICK, *pytest_arguments(session))
 
 
 @without_accelerator
@@ -105,9 +104,7 @@ def slow(session: nox.Session) -> None:
     """Run the tests that `cpu`, `sanitize` and `packaging` leave out. They download a 2.5 GB model."""
     install(session, *group("test", "frameworks", "packaging"), *EXTRAS["hf"], *EXTRAS["cuda"])
     pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_*.py", *SLOW)
-    session.run(
-        "python", "platform_tests/cpu/sanitize.py", *SLOW, *pytest_arguments(session), success_codes=(0, NO_TESTS)
-    )
+    session.run("python", "platform_tests/cpu/sanitize.py", *ON_ALL_CORES, *pytest_arguments(session))
 
 
 @without_accelerator

@@ -1,29 +1,67 @@
 """The shipped conformance suite, one test per case so that workers share the compiles."""
 
+import functools
 import gc
+import importlib.util
+import itertools
 
 import pytest
 
 from moe_hal._frameworks import FRAMEWORKS
-from moe_hal.testing import conformance
+from moe_hal.testing import Target, conformance, targets
 
 CASES = [case for case in conformance.cases() if not case.large]
+INSTALLED = tuple(filter(importlib.util.find_spec, FRAMEWORKS))
+
+
+@functools.cache
+def frameworks_by_kernel(op, frameworks):
+    """For each kernel of `op` on the CPU, those of `frameworks` that it takes."""
+    found = {}
+    for framework in frameworks:
+        for kernel in conformance.kernels(Target(framework), op):
+            found[kernel] = (*found.get(kernel, ()), framework)
+    return found
+
+
+def share_of(framework, case, frameworks):
+    """The kernels that `framework` runs `case` on. For each kernel, the frameworks that it takes go in turn."""
+    takers, turn = frameworks_by_kernel(case.op, frameworks), conformance.cases().index(case)
+    alike = sorted(takers, key=lambda kernel: (takers[kernel], kernel))  # so that neighbours get different frameworks
+    return [kernel for n, kernel in enumerate(alike, turn) if takers[kernel][n % len(takers[kernel])] == framework]
 
 
 def kernels_to_run(case, target):
-    """An accelerator runs every kernel. On the CPU the frameworks take turns, to keep the tests short.
+    """An accelerator runs every kernel. On the CPU the installed frameworks share them, to keep the tests short.
 
-    Each case still meets every kernel and every framework there. `python -m moe_hal verify` runs all pairs.
+    `python -m moe_hal verify` runs all pairs.
     """
-    kernels = conformance.kernels(target, case.op)
     if target.device.kind != "cpu" or case.op == "route":
-        return kernels
-    turn = (conformance.cases().index(case) + FRAMEWORKS.index(target.framework)) % len(FRAMEWORKS)
-    return kernels[turn :: len(FRAMEWORKS)]
+        return conformance.kernels(target, case.op)
+    return share_of(target.framework, case, INSTALLED)
+
+
+@pytest.mark.parametrize("frameworks", [INSTALLED, INSTALLED[:2], INSTALLED[:1]], ids=["all", "two", "one"])
+def test_on_the_cpu_each_case_meets_every_kernel_and_every_framework(frameworks):
+    pairs = set()
+    for case in conformance.cases():
+        shares = {framework: share_of(framework, case, frameworks) for framework in frameworks}
+        offered = {kernel for framework in frameworks for kernel in conformance.kernels(Target(framework), case.op)}
+        assert sorted(kernel for share in shares.values() for kernel in share) == sorted(offered), case
+        assert all(shares.values()), case
+        pairs |= {(framework, case.op, kernel) for framework, share in shares.items() for kernel in share}
+    for framework, op in itertools.product(frameworks, {case.op for case in CASES}):
+        assert {(framework, op, kernel) for kernel in conformance.kernels(Target(framework), op)} <= pairs
+
+
+def test_no_installed_framework_is_left_out():
+    # One that fails to import gives no target, and all of its tests would vanish without a word.
+    assert {target.framework for target in targets()} == set(INSTALLED)
 
 
 def check(cases, target):
     results = [conformance.run(case, target, kernel) for case in cases for kernel in kernels_to_run(case, target)]
+    # What a kernel may decline is held in expected_support/. The framework must still serve the case somehow.
     if all(result.status == "unsupported" for result in results):
         results = [conformance.run(case, target) for case in cases]
     failures = [str(result) for result in results if result.status == "fail"]

@@ -47,6 +47,7 @@ def test_without_a_build_composites_serve_after_one_warning(variables, advice):
     assert fresh_process.run(code, **variables).count(advice) >= 2
 
 
+@pytest.mark.full
 def test_eight_processes_race_on_an_empty_cache(compiler, tmp_path):
     # No build starts until all eight have missed the cache.
     arrivals, cache = tmp_path / "arrivals", tmp_path / "cache"

@@ -17,6 +17,8 @@ HPU = Target("paddle", Device("intel_hpu", 0))
 CASES = [
     case for case in conformance.cases() if not case.large and not re.match("batch invariance, (?!float16)", case.name)
 ]
+# Paddle copies to the CPU and back for each kernel that this device lacks, which is slow. The quick run takes a sample.
+CASES = [pytest.param(case, marks=[pytest.mark.full] if index % 6 else []) for index, case in enumerate(CASES)]
 
 
 def layer(target):

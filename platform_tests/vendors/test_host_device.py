@@ -12,15 +12,8 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(
-    ("path", "keywords"),
-    [
-        ("vendors/on_host_device.py", "conformance and experts"),
-        ("vendors/on_host_device.py", "not (conformance and experts)"),
-        ("parallel", "intel_hpu"),  # in-place writes, which a missing kernel can silently lose
-    ],
-)
-def test_custom_device(tmp_path, path, keywords):
+@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=pytest.mark.full)])
+def test_custom_device(tmp_path, marks):
     paddle = importlib.util.find_spec("paddle")
     if paddle is None or not shutil.which("c++"):
         pytest.skip("needs Paddle and a C++ compiler")
@@ -30,6 +23,8 @@ def test_custom_device(tmp_path, path, keywords):
 
     # The device becomes Paddle's default, so it needs a process of its own. It has no kernels for strided views.
     env = {**os.environ, "CUSTOM_DEVICE_ROOT": str(tmp_path), "FLAGS_use_stride_kernel": "0"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--framework=paddle", HERE.parent / path]
-    done = subprocess.run([*command, "-k", keywords], env=env, capture_output=True, text=True, timeout=1200)
+    # The tests in parallel/ write in place, and a missing kernel can silently lose such a write.
+    chosen = [HERE / "on_host_device.py", HERE.parent / "parallel", "-k", "on_host_device or intel_hpu", "-m", marks]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--framework=paddle", *chosen]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
