@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class ModelConfig:
     origin: str
     values: Mapping[str, Any]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    overruled: Mapping[str, Any] = field(default_factory=dict)  # outer values that text_config replaces
 
     def _lookup(self, keys: tuple[str, ...], null: Any) -> tuple[str, Any]:
         for key in keys:
@@ -56,12 +57,28 @@ class ModelConfig:
 
     def counts(self, key: str) -> list[int]:
         name, values = self._lookup((key,), [])
+        if isinstance(values, str):  # Step's are separated by commas
+            values = [value for value in values.split(",") if value.strip()]
         if not isinstance(values, list | tuple):
             raise ValueError(f"{name} is {values!r}; expected a list of whole numbers")
         return [_whole_number(f"an entry of {name}", value, 0, _MAX_COUNT) for value in values]
 
-    def number(self, key: str) -> float:
-        name, value = self._lookup((key,), None)
+    def entries(self, key: str) -> Sequence[Any]:
+        """A list with an entry for each layer, or a string with a letter for each."""
+        name, values = self._lookup((key,), None)
+        if not isinstance(values, list | tuple | str):
+            raise ValueError(f"{name} is {values!r}; expected a list with an entry for each layer")
+        return values
+
+    def entry(self, key: str, layer: int) -> ModelConfig:
+        """This config, with one layer's entry in place of the list at `key`."""
+        values = self.entries(key)
+        if layer >= len(values):
+            raise ValueError(f"{key} in {self.origin} has {len(values)} entries; expected one for layer {layer} too")
+        return replace(self, values={**self.values, key: values[layer]})
+
+    def number(self, key: str, null: float | None = None) -> float:
+        name, value = self._lookup((key,), null)
         try:
             return check_finite(name, _unquoted(value), 0.0)
         except (TypeError, OverflowError):
@@ -112,4 +129,5 @@ def read_config(source: Any) -> ModelConfig:
     # A multimodal model nests its language model's keys, and leaves a few, such as the quantisation, outside.
     nested = config.section("text_config")
     kept = {key: value for key, value in nested.items() if value not in (None, "") or key not in config.values}
-    return ModelConfig(config.origin, {**config.values, **kept})
+    overruled = {key: config.values[key] for key in kept if config.has(key) and config.values[key] != kept[key]}
+    return ModelConfig(config.origin, {**config.values, **kept}, overruled=overruled)

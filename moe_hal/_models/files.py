@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,14 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
 
 
+def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    for key, value in pairs if len(content) < len(pairs) else ():
+        if value != content[key]:
+            warnings.warn(f"{path} gives {key} twice, as {value!r} and {content[key]!r}; the last counts", stacklevel=2)
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     if not path.is_file():
@@ -40,7 +50,8 @@ def read_json(path: Path) -> dict[str, Any]:
     raw = path.read_bytes()
     try:
         # Every value that matters is ASCII, so a path saved in a Windows code page need not stop the load.
-        content = json.loads(raw.decode(json.detect_encoding(raw), "replace"))
+        text = raw.decode(json.detect_encoding(raw), "replace")
+        content = json.loads(text, object_pairs_hook=functools.partial(_object, path))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -2,87 +2,121 @@
 
 from __future__ import annotations
 
-import numbers
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from moe_hal._base.limits import MAX_EXPERTS, MAX_WIDTH
-from moe_hal._contract import check_grouping
+import numpy as np
+
+from moe_hal._frameworks import Tensor
 from moe_hal._models.block import Block
 from moe_hal._models.checkpoint import Checkpoint
-from moe_hal._models.config import ModelConfig
 from moe_hal._models.experts import ExpertSpec, routed_experts, separate_experts
-from moe_hal._models.families import Family, identify, router_config
+from moe_hal._models.families import identify
+from moe_hal._models.family import Family
 from moe_hal._models.files import CONFIG, ModelFiles
+from moe_hal._models.ignored_keys import warn_of_contradictions
+from moe_hal._models.layers import config_of_layer, layer_prefixes
 from moe_hal._models.matrices import read_matrix, read_quantization
+from moe_hal._models.orientation import orientation_of
+from moe_hal._models.settings import Settings, settings_of
 from moe_hal._models.stacking import dense_matrix
 
-# Listed, not matched by pattern: a multi-token-prediction head has "layers" of its own.
-_MODEL_PREFIXES = ("model.", "", "language_model.model.", "model.language_model.", "language_model.")
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads the parts of the block called `module`. Each method gives some of `MoELayer`'s arguments."""
+
+    family: Family
+    settings: Settings
+    block: Block
+    module: str
+    spec: ExpertSpec  # of the routed experts
+
+    def _name(self, names: Sequence[str]) -> str:
+        return self.block.first([f"{self.module}.{name}" for name in names])
+
+    def _linear(self, name: str, outputs: int, inputs: int, layout: str, dtype: str | None) -> Tensor:
+        return dense_matrix(read_matrix(self.block, name, outputs, inputs, self.spec.quantization, layout), dtype)
+
+    def _refuse_bias(self, name: str) -> None:
+        if f"{name}.bias" in self.block:
+            raise ValueError(
+                f"the checkpoint has tensor {self.block.prefix}{name}.bias, which its config gives no use for"
+            )
+
+    def router(self) -> dict[str, Any]:
+        family, settings, total = self.family, self.settings, self.settings.experts
+        name = self._name(family.routers)
+        dtype = None if family.fp32_router and self.spec.dtype != "float32" else self.spec.dtype
+        parts = {"router_weight": self._linear(name, total, settings.hidden, self.spec.orientation.router, dtype)}
+        selection_bias = self._name(family.selection_biases) if settings.selection_bias else None
+        if selection_bias:
+            # Neighbouring biases differ by less than bf16 can hold, so narrowing them changes the experts chosen.
+            bias = self.block.read(selection_bias, (total,), (1, total), dtype="float32")
+            parts["selection_bias"] = bias.reshape(total)
+        if family.biased:
+            parts["logit_bias"] = self.block.read(f"{name}.bias", (total,), dtype=dtype)
+        elif selection_bias != f"{name}.bias":
+            self._refuse_bias(name)
+        return parts
+
+    def routed(self, wanted: Sequence[int]) -> dict[str, Any]:
+        if not wanted:
+            return {"weights": None}
+        total, interleaved = self.settings.experts, self.family.interleaved
+        weights = routed_experts(self.block, self.module, total, wanted, self.spec, interleaved)
+        if self.family.biased and (weights.gate_up_bias is None or weights.down_bias is None):
+            raise ValueError(f"the biases of {self.block.prefix}{self.module}.experts are missing")
+        return {"weights": weights}
+
+    def shared(self) -> dict[str, Any]:
+        family, settings = self.family, self.settings
+        if not settings.shared_width:
+            return {}
+        spec = replace(
+            self.spec, hidden=settings.hidden, width=settings.shared_width, activation=settings.shared_activation
+        )
+        name = self.block.first([*family.shared_beside, self._name(family.shared)])
+        parts = {"shared": separate_experts(self.block, [name], spec)}
+        if family.shared_gate:
+            gate = f"{self.module}.{family.shared_gate}"
+            self._refuse_bias(gate)
+            parts["shared_gate"] = self._linear(gate, 1, settings.hidden, spec.orientation.linear, spec.dtype)
+        return parts
 
 
-def _check_layer(family: Family, config: ModelConfig, layer: Any) -> None:
-    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
-        raise TypeError(f"layer is {layer!r}; expected an integer")
-    count = config.count("num_hidden_layers", most=1 << 12)
-    if not 0 <= int(layer) < count:
-        raise ValueError(f"layer is {layer}; expected 0 to {count - 1}")
-    if not family.is_moe_layer(config, int(layer)):
-        sparse = [str(index) for index in range(count) if family.is_moe_layer(config, index)] or ["none"]
-        listed = sparse if len(sparse) < 6 else [*sparse[:3], "...", sparse[-1]]
-        raise ValueError(f"layer {layer} is dense; expected one of this model's MoE layers: {', '.join(listed)}")
+def _find_block(checkpoint: Checkpoint, family: Family, prefixes: Sequence[str]) -> Block:
+    blocks = (Block(checkpoint, prefix, (*family.blocks, *family.shared_beside)) for prefix in prefixes)
+    return next((block for block in blocks if block.names), Block(checkpoint, prefixes[0], ()))
 
 
-def _find_block(checkpoint: Checkpoint, family: Family, layer: int) -> Block:
-    blocks = [Block(checkpoint, f"{model}layers.{layer}.", family.blocks) for model in _MODEL_PREFIXES]
-    return next((block for block in blocks if block.names), blocks[0])
-
-
-def _shared_width(family: Family, config: ModelConfig, width: int) -> int:
-    if family.shared_count_key:
-        return width * config.count(family.shared_count_key, least=0, most=MAX_WIDTH // width, null=0)
-    return config.count(family.shared_width_key, least=0, most=MAX_WIDTH, null=0) if family.shared_width_key else 0
+def _has_mlp_bias(arguments: dict[str, Any]) -> set[bool]:
+    """Biases of zero, which some quantisers add, fit either answer."""
+    experts = [arguments[name] for name in ("weights", "shared") if arguments.get(name) is not None]
+    biases = [weights.down_bias for weights in experts if weights.down_bias is not None]
+    return {bool(biases), any(map(np.any, biases))}
 
 
 def load_layer(files: ModelFiles, layer: int, dtype: str | None, parallel: Any) -> dict[str, Any]:
     """Everything that the config alone can rule out is refused before a shard is opened or downloaded."""
     family, config = identify(files.require(CONFIG))
-    _check_layer(family, config, layer)
-    router = router_config(family, config)
-    total = config.count(*family.experts_keys, most=MAX_EXPERTS)
-    check_grouping(router, total)
-    hidden, width = (config.count(key, most=MAX_WIDTH) for key in ("hidden_size", family.width_key))
-    spec = ExpertSpec(hidden, width, family.activation(config), read_quantization(config, files), dtype)
-    shared_width = _shared_width(family, config, width)
+    prefixes = layer_prefixes(family, config, layer)
+    config = config_of_layer(config, layer)
+    settings, quantization = settings_of(family, config, layer), read_quantization(config, files)
+    total = settings.experts
     wanted = getattr(parallel, "local_experts", range(total))
     if getattr(parallel, "num_experts", total) != total:
         raise ValueError(f"parallel has {parallel.num_experts} experts; expected the model's {total}")
 
-    block = _find_block(Checkpoint(files, config), family, int(layer))
+    block = _find_block(Checkpoint(files, config), family, prefixes)
     module = block.first(family.blocks)
-    gate = read_matrix(
-        block, block.first([f"{module}.{name}" for name in family.routers]), total, hidden, spec.quantization
-    )
-    router_dtype = None if family.fp32_router and dtype != "float32" else dtype
-    arguments = {
-        "router_weight": dense_matrix(gate, router_dtype),
-        "config": router,
-        "weights": None,
-        "weight_at": family.weight_at,
-    }
-    if wanted:
-        arguments["weights"] = routed_experts(block, module, total, wanted, spec, family.layout, family.interleaved)
-    if family.biased:
-        arguments["logit_bias"] = block.read(f"{module}.{family.routers[0]}.bias", (total,), dtype=router_dtype)
-    if family.selection_biases:
-        # Neighbouring biases differ by less than bf16 can hold, so narrowing them changes the experts chosen.
-        name = block.first([f"{module}.{name}" for name in family.selection_biases])
-        arguments["selection_bias"] = block.read(name, (total,), (1, total), dtype="float32").reshape(total)
-    if shared_width:
-        arguments["shared"] = separate_experts(block, [f"{module}.{family.shared}"], replace(spec, width=shared_width))
-        if family.shared_gate:
-            shared_gate = read_matrix(block, f"{module}.{family.shared_gate}", 1, hidden, spec.quantization)
-            arguments["shared_gate"] = dense_matrix(shared_gate, dtype)
+    orientation = orientation_of(family, config, block, f"{module}.{family.routers[0]}", settings)
+    inputs = settings.latent or settings.hidden
+    spec = ExpertSpec(inputs, settings.width, family.gated, settings.activation, orientation, quantization, dtype)
+    reader = _Reader(family, settings, block, module, spec)
+    arguments = reader.router() | reader.routed(wanted) | reader.shared()
     if wanted:
         block.refuse_unread(skipped_experts=set(range(total)) - set(wanted))
-    return arguments
+        warn_of_contradictions(family, config, mlp_bias=_has_mlp_bias(arguments))
+    return arguments | {"config": settings.router, "weight_at": family.weight_at}

@@ -30,6 +30,7 @@ _KIND_OF_ACT_FN = {
     "NewGELUActivation": "gelu_tanh",
 }
 _ACTIVATION_OF_ACT_FN = {name: Activation(kind) for name, kind in _KIND_OF_ACT_FN.items()}
+_SILU = Activation("silu")
 _VERDICT = "_moe_hal_gate"
 
 
@@ -67,37 +68,58 @@ def _fp8_scales(module: Any, first: str) -> tuple[Tensor, Tensor, bool]:
     return scales[0].detach().float(), scales[1].detach().float(), scales[1].element_size() == 1
 
 
-def _gate_matches(module: Any, activation: Activation) -> bool:
-    """Whether the module's own gate computes `activation`, on values that reach past any clamp or soft cap."""
+def _plain_activation(module: Any) -> Activation | None:
+    act_fn = getattr(module, "act_fn", None)
+    return _SILU if act_fn is torch.nn.functional.silu else _ACTIVATION_OF_ACT_FN.get(type(act_fn).__name__)
+
+
+def _number(module: Any, *names: str) -> float | None:
+    values = (getattr(module, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int | float) and 0 <= value < 1e30), None)
+
+
+def _closest(module: Any, guesses: list[Activation]) -> Activation | None:
+    """The guess that the module's own gate computes, on values that reach past any clamp or soft cap."""
     generator = torch.Generator().manual_seed(0)
     width = module.gate_up_proj.shape[2 if getattr(module, "is_transposed", False) else 1]
     sizes = torch.logspace(-1, 3, 32, dtype=torch.float32, device="cpu")[:, None]
     values = torch.randn(32, width, generator=generator, dtype=torch.float32, device="cpu") * sizes
     interleaved = not getattr(module, "is_concatenated", True)
-    ours = swiglu(values, activation=activation, interleaved=interleaved, backend="composite")
     try:
-        return bool(torch.allclose(module._apply_gate(values), ours, rtol=1e-4, atol=1e-3))
+        theirs = module._apply_gate(values.clone())  # a gate may work in place
     except RuntimeError:  # it has parameters of its own, on another device
-        return False
+        return None
+    # A clamp at 10 before SiLU and one after it both pass the tolerance, so the closer one is taken.
+    results = {
+        guess: swiglu(values, activation=guess, interleaved=interleaved, backend="composite") for guess in guesses
+    }
+    errors = {
+        guess: float((theirs - ours).abs().sum())
+        for guess, ours in results.items()
+        if theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-4, atol=1e-3)
+    }
+    return min(errors, key=errors.__getitem__, default=None)
 
 
 def _fused_activation(module: Any, default_gate: Any) -> Activation | None:
     """The activation that equals the module's gate, or None if it must run the gate itself."""
     if not module.has_gate:
         return None
-    activation = _ACTIVATION_OF_ACT_FN.get(type(getattr(module, "act_fn", None)).__name__)
+    plain = _plain_activation(module)
     if type(module)._apply_gate is default_gate and "_apply_gate" not in module.__dict__:
-        return activation if getattr(module, "is_concatenated", True) else None
+        return plain if getattr(module, "is_concatenated", True) else None
 
-    # Models override the gate freely, so a guess from its attributes is tried out, once.
-    clamp = getattr(module, "alpha", None), getattr(module, "limit", None)
+    # Models override the gate freely, so guesses from its attributes are tried out, once.
+    alpha, limit = _number(module, "swiglu_alpha", "alpha"), _number(module, "swiglu_limit", "limit")
+    facts = alpha, limit, plain and plain.kind
     verdict = getattr(module, _VERDICT, None)
-    if verdict is None or verdict[0] != clamp:
+    if verdict is None or verdict[0] != facts:
         if torch.compiler.is_compiling():
             return None
-        if all(isinstance(value, int | float) and 0 <= value < 1e30 for value in clamp):
-            activation = Activation("clamped_silu", *clamp)  # type: ignore[arg-type]
-        verdict = clamp, activation if activation and _gate_matches(module, activation) else None
+        guesses = [plain or _SILU]
+        if limit is not None and alpha is not None:
+            guesses.append(Activation("clamped_silu", alpha, limit))
+        verdict = facts, _closest(module, guesses)
         setattr(module, _VERDICT, verdict)
     found: Activation | None = verdict[1]
     return found

@@ -12,7 +12,8 @@ BLOCK = "model.layers.1.mlp."
 ROUTER = mh.RouterConfig(2, "sigmoid", n_group=4, topk_group=2, renormalize=True, scale=2.5)
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MLPS = [*(f"experts.{expert}" for expert in range(EXPERTS)), "shared_experts"]
-_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "int32": "I32"}
+_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
+_CODES |= {"int8": "I8", "uint16": "U16", "int32": "I32", "int64": "I64"}
 
 
 def make_config(width=128, **changes):
@@ -49,9 +50,9 @@ def make_tensors(width=128, dtype="bfloat16"):
     return tensors
 
 
-def write_shard(path, tensors):
+def write_shard(path, tensors, metadata=None):
     """safetensors' NumPy writer has no FP8 in some releases."""
-    header, offset = {}, 0
+    header, offset = {"__metadata__": metadata} if metadata else {}, 0
     for name, array in tensors.items():
         span = [offset, offset := offset + array.nbytes]
         header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
