@@ -1,9 +1,11 @@
 """The `target` fixture, which runs a test on each framework and device present, and what else all tests share."""
 
+import difflib
 import functools
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 def pytest_addoption(parser):
     parser.addoption("--platform", help="run only the tests that use this platform, and fail if it is absent")
     parser.addoption("--framework", help="give the `target` fixture this framework alone")
+    parser.addoption("--update-support", action="store_true", help="rewrite the files in expected_support/")
 
 
 def pytest_configure(config):
@@ -46,6 +49,23 @@ def quantization(request, target):
     if request.param == "fp8_block" and not target.fw.has_dtype("float8_e4m3fn"):
         pytest.skip("needs FP8 tensors")
     return request.param
+
+
+@pytest.fixture
+def expected_support(request):
+    """Compares what some backends' kernels decline on a target with the file expected_support/<name>.txt."""
+    from support_survey import survey
+
+    def check(name, target, *backends):
+        if not target.fw.has_dtype("float8_e4m3fn"):
+            pytest.skip("the files are for frameworks that have FP8 tensors")
+        path, found = Path(__file__).with_name("expected_support") / f"{name}.txt", survey(target, backends)
+        if request.config.getoption("update_support"):
+            path.write_text(found)
+        if diff := "".join(difflib.unified_diff(path.read_text().splitlines(True), found.splitlines(True), path.name)):
+            pytest.fail(f"{diff}If that is meant, run: pytest -k expected_support --update-support", pytrace=False)
+
+    return check
 
 
 def platform_used_by(item):
