@@ -102,16 +102,8 @@ def permute(x: Tensor, ids: Tensor, num_experts: int, alignment: int = 1, *, bac
     return permuted
 
 
-def _grouped_gemm_call(
-    rows: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    layout: str,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    power_of_two_scales: bool,
-) -> GroupedGemmCall:
-    return GroupedGemmCall(adapter_for(rows, "rows"), rows, weights, offsets, layout, bias, scale, power_of_two_scales)
+def _grouped_gemm_call(rows: Tensor, *args: Any, **options: Any) -> GroupedGemmCall:
+    return GroupedGemmCall(adapter_for(rows, "rows"), rows, *args, **options)
 
 
 def grouped_gemm(
@@ -123,6 +115,9 @@ def grouped_gemm(
     bias: Tensor | None = None,
     scale: Tensor | None = None,
     power_of_two_scales: bool = False,
+    format: str | None = None,
+    zero: Tensor | None = None,
+    global_scale: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Multiply `rows[offsets[e]:offsets[e + 1]]` by expert e's matrix, accumulating in fp32.
@@ -133,11 +128,10 @@ def grouped_gemm(
     Args:
         weights: [E,out,in] for layout "out_in", [E,in,out] for "in_out".
         bias: [E,out].
-        scale, power_of_two_scales: For quantised weights, as in `ExpertWeights`.
+        scale, power_of_two_scales, format, zero, global_scale: For quantised weights, as in `ExpertWeights`.
     """
-    return outside_paddle_graph(
-        _make_and_run, rows, backend, _grouped_gemm_call, weights, offsets, layout, bias, scale, power_of_two_scales
-    )
+    parts = bias, scale, power_of_two_scales, format, zero, global_scale
+    return outside_paddle_graph(_make_and_run, rows, backend, _grouped_gemm_call, weights, offsets, layout, *parts)
 
 
 def _swiglu_call(x: Tensor, row_scale: Tensor | None, activation: Activation | str, interleaved: bool) -> SwigluCall:

@@ -2,6 +2,7 @@
 
 from moe_hal._base.errors import KernelUnavailable
 from moe_hal._contract import (
+    SCORINGS,
     Activation,
     Call,
     ExpertsCall,
@@ -14,18 +15,21 @@ from moe_hal._contract import (
     Routing,
     SwigluCall,
     UnpermuteCall,
+    check_call,
     finish_weights,
+    hold_weights,
     lead_tensor,
     make_finite,
     scores_and_choice,
 )
-from moe_hal._dispatch.backend import Backend, Evidence, Kernel, Runner
+from moe_hal._dispatch.backend import Backend, Evidence, Kernel, Runner, any_count
 from moe_hal._dispatch.dispatcher import run_primitive
 from moe_hal._dispatch.platform import hardware_of, platform_of
-from moe_hal._formats import FP8_BLOCK
-from moe_hal._frameworks import CPU, FLOATS, ITEM_SIZE, Device, Framework, Tensor
+from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, round_rows_to_fp8
+from moe_hal._frameworks import CPU, FLOATS, ITEM_SIZE, Device, Framework, Tensor, framework_of
 from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
 from moe_hal._kit.cache import cached_build
+from moe_hal._kit.primitives import experts_from_primitives
 from moe_hal._kit.vendor import (
     aligned,
     dtype_objection,
@@ -40,8 +44,10 @@ from moe_hal._kit.vendor import (
 __all__ = [
     "CPU",
     "FLOATS",
+    "FORMATS",
     "FP8_BLOCK",
     "ITEM_SIZE",
+    "SCORINGS",
     "Activation",
     "Backend",
     "Call",
@@ -53,6 +59,7 @@ __all__ = [
     "GroupedGemmCall",
     "Kernel",
     "KernelUnavailable",
+    "Linear",
     "PermuteCall",
     "Permuted",
     "RouteCall",
@@ -62,20 +69,27 @@ __all__ = [
     "SwigluCall",
     "Tensor",
     "UnpermuteCall",
+    "WeightFormat",
     "aligned",
+    "any_count",
     "cached_build",
+    "check_call",
     "chunks",
     "dtype_objection",
+    "experts_from_primitives",
     "experts_objection",
     "finish_weights",
+    "framework_of",
     "gemm_objection",
     "hardware_of",
+    "hold_weights",
     "host_bounds",
     "in_range",
     "join_chunks",
     "lead_tensor",
     "make_finite",
     "platform_of",
+    "round_rows_to_fp8",
     "run_primitive",
     "scores_and_choice",
     "scratch_values",

@@ -7,22 +7,26 @@ import itertools
 import math
 from collections.abc import Callable
 
-from moe_hal._formats import decode, round_rows_to_fp8, values_per_matrix
 from moe_hal.backends.composite._indexing import at_most, run_of, running_max, starts_of
-from moe_hal.plugin import CPU, GroupedGemmCall, Tensor, chunks, join_chunks, scratch_values
+from moe_hal.plugin import (
+    CPU,
+    FP8_BLOCK,
+    GroupedGemmCall,
+    Tensor,
+    chunks,
+    join_chunks,
+    round_rows_to_fp8,
+    scratch_values,
+)
 
 # Fetching an expert's matrix takes roughly as long as multiplying it by this many rows.
 _ROWS_PER_FETCH = 128
 
 
-def _outputs(call: GroupedGemmCall) -> int:
-    return int(call.weights.shape[1 if call.layout == "out_in" else 2])
-
-
 def _operand(call: GroupedGemmCall) -> Tensor:
     """The rows as the GEMM sees them."""
     fw, rows = call.fw, call.rows
-    if fw.dtype(call.weights) != "float8_e4m3fn":
+    if not call.linear.format.fp8_activations:
         return fw.contiguous(rows)
     parts = chunks(rows.shape[0], rows.shape[1], scratch_values(fw, rows))
     return join_chunks(fw, [round_rows_to_fp8(fw, rows[part], call.power_of_two_scales) for part in parts])
@@ -30,22 +34,23 @@ def _operand(call: GroupedGemmCall) -> Tensor:
 
 def _multiply(call: GroupedGemmCall, tiles: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
     """`tiles` [n,rows,in] through the n experts that `pick` takes from a per-expert tensor, as [n * rows,out]."""
-    fw, matrices, count = call.fw, pick(call.weights), tiles.shape[0]
+    fw, linear, count = call.fw, call.linear.map(pick), tiles.shape[0]
     transposed = call.layout == "out_in"
-    if call.scale is None:
-        result = fw.matmul(tiles, matrices, transposed)
-    elif fw.dtype(matrices) == "int8" and fw.dtype(tiles) == "bfloat16" and fw.device(tiles) != CPU:
+    if linear.scale is None:
+        result = fw.matmul(tiles, linear.data, transposed)
+    elif linear.format.name == "int8" and fw.dtype(tiles) == "bfloat16" and fw.device(tiles) != CPU:
         # bf16 holds int8 exactly and has the range for unscaled sums, so the quick matmul loses nothing.
-        result = fw.matmul(tiles, fw.cast(matrices, "bfloat16"), transposed) * pick(call.scale).reshape([count, 1, -1])
+        result = fw.matmul(tiles, fw.cast(linear.data, "bfloat16"), transposed) * linear.scale.reshape([count, 1, -1])
     else:
-        result = fw.matmul(fw.cast(tiles, "float32"), decode(fw, matrices, pick(call.scale), call.layout), transposed)
-    if call.bias is not None:
-        result = result + fw.cast(pick(call.bias), "float32").reshape([count, 1, -1])
-    return fw.cast(result, fw.dtype(call.rows)).reshape([-1, _outputs(call)])
+        result = fw.matmul(fw.cast(tiles, "float32"), linear.decode(), transposed)
+    if linear.bias is not None:
+        result = result + fw.cast(linear.bias, "float32").reshape([count, 1, -1])
+    return fw.cast(result, fw.dtype(call.rows)).reshape([-1, linear.outputs])
 
 
 def _tile_parts(call: GroupedGemmCall, tiles: int, height: int) -> list[slice]:
-    values = max(values_per_matrix(call.weights), height * max(call.weights.shape[1:]))
+    sides = call.linear.outputs, call.linear.inputs
+    values = max(math.prod(side + -side % FP8_BLOCK for side in sides), height * max(sides))
     return chunks(tiles, values, scratch_values(call.fw, call.rows))
 
 
@@ -70,7 +75,7 @@ def _untile(call: GroupedGemmCall, pieces: list[Tensor], offsets: Tensor, firsts
     fw = call.fw
     rows = fw.arange(call.rows.shape[0], offsets)
     places = rows + fw.take(firsts - offsets[:-1], run_of(fw, offsets, rows))
-    results = fw.concat([*pieces, fw.zeros([1, _outputs(call)], fw.dtype(call.rows), rows)])
+    results = fw.concat([*pieces, fw.zeros([1, call.linear.outputs], fw.dtype(call.rows), rows)])
     return fw.take(results, fw.where(_is_owned(rows, offsets), places, results.shape[0] - 1))
 
 
@@ -127,7 +132,7 @@ def by_slices(call: GroupedGemmCall) -> Tensor:
         return by_padding(call, max(sizes))
 
     def zeros(height: int) -> list[Tensor]:
-        return [fw.zeros([height, _outputs(call)], fw.dtype(call.rows), call.rows)] if height else []
+        return [fw.zeros([height, call.linear.outputs], fw.dtype(call.rows), call.rows)] if height else []
 
     rows, pieces = _operand(call), zeros(offsets[0])
     for expert, (start, stop) in enumerate(itertools.pairwise(offsets)):

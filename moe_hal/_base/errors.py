@@ -12,7 +12,14 @@ class KernelFailedError(UnsupportedError):
 
 
 class KernelUnavailable(RuntimeError):
-    """Raised by a kernel that cannot be built or loaded. The message says what to install or mend."""
+    """Raised by a kernel that cannot be built or loaded. The message says what to install or mend.
+
+    With `passing`, the cause may go away by itself, so the kernel is asked again a few seconds later.
+    """
+
+    def __init__(self, *args: object, passing: bool = False) -> None:
+        super().__init__(*args)
+        self.passing = passing
 
 
 class FallbackWarning(RuntimeWarning):

@@ -1,22 +1,9 @@
-"""What each op takes and returns."""
+"""What each op takes and returns. An op has one file here, which `ops` lists."""
 
-from moe_hal._contract.call import (
-    OP_OF_CALL,
-    OPS,
-    SIGNATURE_OF,
-    Call,
-    ExpertsCall,
-    GroupedGemmCall,
-    PermuteCall,
-    RouteCall,
-    SwigluCall,
-    UnpermuteCall,
-    input_paths,
-    lead_tensor,
-)
-from moe_hal._contract.checks import ANY_FLOAT, check_call, check_grouping
+from moe_hal._contract.base import Op
+from moe_hal._contract.checks import ANY_FLOAT
 from moe_hal._contract.config import (
-    LAYOUTS,
+    SCORINGS,
     SILU,
     WEIGHT_AT,
     Activation,
@@ -25,17 +12,25 @@ from moe_hal._contract.config import (
     Routing,
     as_activation,
 )
-from moe_hal._contract.empty import empty_result, is_empty
+from moe_hal._contract.experts import ExpertsCall
+from moe_hal._contract.grouped_gemm import GroupedGemmCall, gemm_call
 from moe_hal._contract.logits import logits_of
+from moe_hal._contract.ops import OP_OF_CALL, OPS, Call, check_call, empty_result, is_empty, lead_tensor, tensors_of
+from moe_hal._contract.permute import PermuteCall
+from moe_hal._contract.route import RouteCall, check_grouping
 from moe_hal._contract.scoring import finish_weights, make_finite, scores_and_choice
-from moe_hal._contract.weights import TENSOR_FIELDS, ExpertWeights, hold_weights
+from moe_hal._contract.swiglu import SwigluCall
+from moe_hal._contract.unpermute import UnpermuteCall
+from moe_hal._contract.weights import FIELD_OF_PART, TENSOR_FIELDS, ExpertWeights, fields_of, hold_weights, with_linears
+from moe_hal._formats import LAYOUTS
 
 __all__ = [
     "ANY_FLOAT",
+    "FIELD_OF_PART",
     "LAYOUTS",
     "OPS",
     "OP_OF_CALL",
-    "SIGNATURE_OF",
+    "SCORINGS",
     "SILU",
     "TENSOR_FIELDS",
     "WEIGHT_AT",
@@ -44,6 +39,7 @@ __all__ = [
     "ExpertWeights",
     "ExpertsCall",
     "GroupedGemmCall",
+    "Op",
     "PermuteCall",
     "Permuted",
     "RouteCall",
@@ -55,12 +51,15 @@ __all__ = [
     "check_call",
     "check_grouping",
     "empty_result",
+    "fields_of",
     "finish_weights",
+    "gemm_call",
     "hold_weights",
-    "input_paths",
     "is_empty",
     "lead_tensor",
     "logits_of",
     "make_finite",
     "scores_and_choice",
+    "tensors_of",
+    "with_linears",
 ]

@@ -10,7 +10,7 @@ from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
 from moe_hal._base.validate import check_choice, check_count, check_finite
 from moe_hal._frameworks import Tensor
 
-LAYOUTS = ("out_in", "in_out")
+SCORINGS = ("softmax", "sigmoid")
 WEIGHT_AT = ("output", "activation", "input")
 
 
@@ -51,7 +51,7 @@ class RouterConfig:
             object.__setattr__(self, name, check_count(name, getattr(self, name), most))
         object.__setattr__(self, "eps", check_finite("eps", self.eps, 0.0))
         object.__setattr__(self, "scale", check_finite("scale", self.scale))
-        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_choice("scoring", self.scoring, SCORINGS)
         check_choice("group_score", self.group_score, ("top2", "max"))
         check_choice("eps_mode", self.eps_mode, ("add", "clamp"))
         check_choice("renormalize", self.renormalize, (True, False))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from moe_hal._contract.call import RouteCall
 from moe_hal._contract.config import RouterConfig
+from moe_hal._contract.route import RouteCall
 from moe_hal._frameworks import CPU, Framework, Tensor
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.chunking import join_chunks
@@ -27,7 +27,7 @@ def _scores_that_tie(fw: Framework, logits: Tensor, sigmoid: Tensor) -> Tensor:
     """
     count = logits.shape[0] * logits.shape[1]
     spare = -count % _VECTOR_STEP
-    if fw.name == "numpy" or fw.device(logits) != CPU or (count <= _ONE_THREAD and not spare):
+    if not fw._rounds_by_position or fw.device(logits) != CPU or (count <= _ONE_THREAD and not spare):
         return sigmoid
     flat = fw.concat([logits.reshape([-1]), fw.zeros([spare or _VECTOR_STEP], "float32", logits)])
     pieces = [fw.sigmoid(flat[start : start + _ONE_THREAD]) for start in range(0, count, _ONE_THREAD)]

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
+from moe_hal import _formats
 from moe_hal._base.validate import check_choice
-from moe_hal._contract.config import LAYOUTS, Activation, as_activation
-from moe_hal._formats import QUANTIZATIONS, check_projection
-from moe_hal._formats import quantization as _quantization
+from moe_hal._contract.config import Activation, as_activation
+from moe_hal._formats import FORMATS, LAYOUTS, PARTS, QUANTIZATIONS, Linear, Recipe, format_of
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.tracing import is_traced
 
-TENSOR_FIELDS = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_scale", "down_scale")
+# For each of the two stacks, the field that holds each of its parts.
+FIELD_OF_PART = tuple(
+    {part: name if part == "data" else f"{name}_{part}" for part in PARTS} for name in ("gate_up", "down")
+)
+TENSOR_FIELDS = tuple(
+    fields[part] for part in ("data", "bias", "scale", "zero", "global_scale") for fields in FIELD_OF_PART
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,9 +34,12 @@ class ExpertWeights:
         gate_up_bias: [E,2I], ordered like `gate_up`'s outputs.
         down_bias: [E,H].
         activation: An `Activation`, or its kind.
-        gate_up_scale, down_scale: fp32 multipliers for quantised weights. For float8_e4m3fn there is one
-            per 128x128 block of the tensor as stored; for int8, one per output channel: [E,2I] and [E,H].
+        gate_up_scale, down_scale: The multipliers of quantised weights, shaped as the format has them.
         power_of_two_scales: Whether FP8 activation scales are rounded up to a power of two.
+        format: The name of the weights' format. If it is None, floats are dense, float8_e4m3fn is "fp8_block",
+            and int8 is "int8" with a scale per output channel.
+        gate_up_zero, down_zero: Zero points, for a format that has them.
+        gate_up_global_scale, down_global_scale: A second multiplier, for a format that has one.
     """
 
     gate_up: Tensor
@@ -43,11 +53,27 @@ class ExpertWeights:
     gate_up_scale: Tensor | None = None
     down_scale: Tensor | None = None
     power_of_two_scales: bool = False
+    format: str | None = None
+    gate_up_zero: Tensor | None = None
+    down_zero: Tensor | None = None
+    gate_up_global_scale: Tensor | None = None
+    down_global_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "activation", as_activation(self.activation))
         if not is_traced(self.gate_up):  # dispatch checks them when the traced graph runs
             check_weights(self)
+
+    @property
+    def linears(self) -> tuple[Linear, Linear]:
+        """`gate_up` and `down`, each with its other parts."""
+        form = format_of(self.format, self.gate_up, self.gate_up_scale, "gate_up"), self.layout
+        return (
+            Linear(
+                *form, self.gate_up, self.gate_up_scale, self.gate_up_zero, self.gate_up_global_scale, self.gate_up_bias
+            ),
+            Linear(*form, self.down, self.down_scale, self.down_zero, self.down_global_scale, self.down_bias),
+        )
 
     @property
     def num_experts(self) -> int:
@@ -59,40 +85,33 @@ class ExpertWeights:
 
     @property
     def intermediate_size(self) -> int:
-        return int(self.down.shape[2 if self.layout == "out_in" else 1])
+        return self.linears[1].inputs
 
     @property
     def quantization(self) -> str | None:
-        """ "fp8_block", "int8" or None."""
-        return QUANTIZATIONS.get(framework_of(self.down).dtype(self.down))
+        """The format's name, or None for floats."""
+        return format_of(self.format, self.gate_up, self.gate_up_scale).quantization
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name. Each has the experts on its first axis."""
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
 
     def quantize(self, format: str, *, power_of_two_scales: bool = False) -> ExpertWeights:
-        """A copy in "fp8_block" or "int8", on the same device. It shares the biases.
+        """A copy in another format, on the same device. It shares the biases.
 
         Args:
-            power_of_two_scales: For "fp8_block": rounds the weights' scales up to powers of two, and has
+            power_of_two_scales: For FP8: rounds the weights' scales up to powers of two, and has
                 the activations' scales rounded likewise.
         """
-        dtypes = {name: dtype for dtype, name in QUANTIZATIONS.items()}
-        check_choice("format", format, tuple(dtypes))
+        check_choice("format", format, QUANTIZATIONS)
         check_choice("power_of_two_scales", power_of_two_scales, (True, False))
-        fw, dtype = framework_of(self.down), dtypes[format]
         if self.quantization is not None:
             raise ValueError(f"the weights are already {self.quantization}; expected floats, so dequantize() first")
-        if power_of_two_scales and format != "fp8_block":
+        if power_of_two_scales and not FORMATS[format].fp8_activations:
             raise ValueError(f"power_of_two_scales is True, but format is {format!r}; expected False")
-        if not fw.has_dtype(dtype):
-            raise ValueError(
-                f"format is {format!r}, but {fw.name} {fw.version} has no {dtype}; upgrade it or use 'int8'"
-            )
-        gate_up, gate_up_scale = _quantization.quantize(fw, self.gate_up, dtype, self.layout, power_of_two_scales)
-        down, down_scale = _quantization.quantize(fw, self.down, dtype, self.layout, power_of_two_scales)
-        scales = {"gate_up_scale": gate_up_scale, "down_scale": down_scale}
-        return replace(self, gate_up=gate_up, down=down, power_of_two_scales=power_of_two_scales, **scales)
+        recipe = Recipe(power_of_two_scales=power_of_two_scales)
+        gate_up, down = (_formats.quantize(linear, FORMATS[format], recipe) for linear in self.linears)
+        return with_linears(self, gate_up, down, power_of_two_scales=power_of_two_scales)
 
     def dequantize(self, dtype: object = None) -> ExpertWeights:
         """The values that the weights stand for, in bf16, fp16 or fp32. It shares the biases.
@@ -100,65 +119,71 @@ class ExpertWeights:
         `dtype` is a name or the framework's own dtype. The default is fp32, which adds no half rounding.
         Weights that are not quantised are returned as they are, unless `dtype` asks for another.
         """
-        fw = framework_of(self.down)
         name = "float32" if dtype is None else float_dtype_named(dtype)
-        if self.quantization is None and (dtype is None or name == fw.dtype(self.down)):
+        if self.quantization is None and (dtype is None or name == framework_of(self.down).dtype(self.down)):
             return self
-        gate_up = _quantization.dequantize(fw, self.gate_up, self.gate_up_scale, self.layout, name)
-        down = _quantization.dequantize(fw, self.down, self.down_scale, self.layout, name)
-        return replace(self, gate_up=gate_up, down=down, gate_up_scale=None, down_scale=None, power_of_two_scales=False)
+        gate_up, down = (_formats.dequantize(linear, name) for linear in self.linears)
+        return with_linears(self, gate_up, down, power_of_two_scales=False)
 
     def __repr__(self) -> str:
         fw = framework_of(self.down)
         return (
             f"ExpertWeights(E={self.num_experts}, H={self.hidden_size}, I={self.intermediate_size}, "
-            f"{fw.dtype(self.down)}, {self.layout}, {fw.name} on {fw.device(self.down)})"
+            f"{self.format or fw.dtype(self.down)}, {self.layout}, {fw.name} on {fw.device(self.down)})"
         )
 
 
-def check_weights(weights: ExpertWeights) -> None:
-    w = weights
+def fields_of(gate_up: Linear, down: Linear) -> dict[str, Any]:
+    """The arguments that make `ExpertWeights` hold these two stacks."""
+    pairs = zip((gate_up, down), FIELD_OF_PART, strict=True)
+    tensors = {field: getattr(linear, part) for linear, fields in pairs for part, field in fields.items()}
+    return {**tensors, "layout": down.layout, "format": stated_format(down)}
+
+
+def stated_format(linear: Linear) -> str | None:
+    """The `format=` argument for `linear`. It is None where the dtype tells, so that tensors can be swapped freely."""
+    return None if format_of(None, linear.data, linear.scale) is linear.format else linear.format.quantization
+
+
+def with_linears(weights: ExpertWeights, gate_up: Linear, down: Linear, **options: Any) -> ExpertWeights:
+    return replace(weights, **fields_of(gate_up, down), **options)
+
+
+def check_weights(w: ExpertWeights) -> None:
     check_choice("layout", w.layout, LAYOUTS)
     check_choice("interleaved", w.interleaved, (True, False))
-    check_choice("power_of_two_scales", w.power_of_two_scales, (True, False))
-    experts, width, hidden = check_projection(
-        ("gate_up", "gate_up_bias", "gate_up_scale"), w.gate_up, w.gate_up_bias, w.gate_up_scale, w.layout
-    )
-    if width % 2:
-        raise ValueError(f"gate_up has {width} outputs in layout {w.layout!r}; expected an even number, 2I")
-    shape = (experts, hidden, width // 2) if w.layout == "out_in" else (experts, width // 2, hidden)
+    (gate_up, down), stated = w.linears, w.format is not None
+    _formats.check_linear(gate_up, FIELD_OF_PART[0], stated)
+    if gate_up.outputs % 2:
+        raise ValueError(f"gate_up has {gate_up.outputs} outputs in layout {w.layout!r}; expected an even number, 2I")
+    shape = _formats.parts_of(gate_up)["data"].shape(gate_up.experts, gate_up.inputs, gate_up.outputs // 2, w.layout)
     check_tensor("down", w.down, shape, (framework_of(w.gate_up).dtype(w.gate_up),), ("gate_up", w.gate_up))
-    check_projection(("down", "down_bias", "down_scale"), w.down, w.down_bias, w.down_scale, w.layout)
-    if w.power_of_two_scales and w.quantization != "fp8_block":
-        raise ValueError("power_of_two_scales is True, but the weights are not FP8; expected False")
+    _formats.check_linear(down, FIELD_OF_PART[1], stated)
+    _formats.check_power_of_two(w.power_of_two_scales, down.format)
 
 
-def hold_weights(
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_scale: Tensor | None,
-    down_scale: Tensor | None,
-    layout: str,
-    interleaved: bool,
-    power_of_two_scales: bool,
-    activation: Activation,
-) -> ExpertWeights:
-    """Skips the constructor's checks, which cost as much as a kernel launch. Dispatch repeats them per signature.
+def hold_weights(gate_up: Tensor, down: Tensor, *ordered: Any, **fields: Any) -> ExpertWeights:
+    """`ExpertWeights` without the constructor's checks, which cost as much as a kernel launch. The ops repeat them.
 
-    Modules use this on each call rather than keep a holder, which would go stale when a parameter is replaced.
+    It is for a module that makes a holder on each call, because one that it kept would go stale when a parameter
+    is replaced.
     """
-    weights = object.__new__(ExpertWeights)
-    fill = object.__setattr__  # in the constructor's order, which a call's signature depends on
+    if ordered:
+        fields = dict(
+            zip(
+                (*TENSOR_FIELDS[2:6], "layout", "interleaved", "power_of_two_scales", "activation"),
+                ordered,
+                strict=True,
+            )
+        )
+    weights, fill = object.__new__(ExpertWeights), object.__setattr__
     fill(weights, "gate_up", gate_up)
     fill(weights, "down", down)
-    fill(weights, "layout", layout)
-    fill(weights, "interleaved", interleaved)
-    fill(weights, "gate_up_bias", gate_up_bias)
-    fill(weights, "down_bias", down_bias)
-    fill(weights, "activation", activation)
-    fill(weights, "gate_up_scale", gate_up_scale)
-    fill(weights, "down_scale", down_scale)
-    fill(weights, "power_of_two_scales", power_of_two_scales)
+    for name, value in fields.items():
+        if name not in _FIELDS:
+            raise TypeError(f"{name} is not a field of ExpertWeights")
+        fill(weights, name, value)
     return weights
+
+
+_FIELDS = frozenset(ExpertWeights.__dataclass_fields__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,11 @@ from moe_hal._contract import OPS
 from moe_hal._frameworks import FRAMEWORKS, Device, Framework
 
 Runner = Callable[[Any], Any]
+
+
+def any_count(call: Any) -> range:
+    """The `token_range` of a kernel whose answers do not depend on the count."""
+    return range(sys.maxsize)
 
 
 def _no_objection(call: Any) -> str | None:
@@ -32,6 +38,12 @@ class Kernel:
         frameworks: The frameworks whose tensors it takes.
         waits_for_host: Whether it reads values back from the device. Such a kernel is passed over while a
             graph is being captured, and on CUDA it runs only when forced.
+        formats, activations, scorings: The names of those that it takes. Dispatch declines the others before it
+            asks `objection`. The defaults never grow, so a kernel cannot misread what is added later.
+        token_range: Takes a call, and returns the counts of tokens (or rows), the call's own among them, for which
+            its objection or its runner holds when nothing else in the signature differs. The runner then reads the
+            count from each call. None means that count alone. Counts of 0 and 1 are always planned apart.
+        only_if_forced: Why dispatch passes it over unless `backend=` or MOE_HAL_BACKEND names it, if it does.
     """
 
     op: str
@@ -41,11 +53,19 @@ class Kernel:
     prepare: Callable[[Any], Runner] | None = None
     frameworks: tuple[str, ...] = FRAMEWORKS
     waits_for_host: bool = False
+    formats: tuple[str, ...] = ("dense", "fp8_block", "int8")
+    activations: tuple[str, ...] = ("silu", "gelu", "gelu_tanh", "clamped_silu")
+    scorings: tuple[str, ...] = ("softmax", "sigmoid")
+    token_range: Callable[[Any], range] | None = None
+    only_if_forced: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("op", self.op, OPS)
         for framework in self.frameworks:
             check_choice("each of frameworks", framework, FRAMEWORKS)
+        for name in ("formats", "activations", "scorings"):
+            if isinstance(getattr(self, name), str):
+                raise TypeError(f"{name} is {getattr(self, name)!r}; expected a tuple of names")
         if (self.run is None) == (self.prepare is None):
             raise ValueError(f"kernel {self.name!r} needs exactly one of run and prepare")
 
@@ -80,6 +100,8 @@ class Backend:
         trusted: Whether to skip checking each kernel against the reference on first use.
         evidence: By framework name, for each framework that reaches this platform. A backend that serves
             every platform uses keys such as "torch@cuda".
+        thread_safe: Whether several threads may be in its kernels' `objection` and `prepare` at once. If not,
+            they take turns.
     """
 
     name: str
@@ -88,3 +110,4 @@ class Backend:
     priority: int = 0
     trusted: bool = False
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
+    thread_safe: bool = False

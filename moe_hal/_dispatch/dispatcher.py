@@ -12,7 +12,6 @@ from typing import Any
 from moe_hal._base.errors import KernelFailedError, KernelUnavailable, UnsupportedError, describe, warn_once
 from moe_hal._contract import (
     OP_OF_CALL,
-    SIGNATURE_OF,
     Call,
     ExpertsCall,
     check_call,
@@ -84,7 +83,7 @@ def forced_backend(backend: str | None) -> str:
 
 
 def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]) -> Iterator[tuple[Backend, Kernel]]:
-    op, (backend_name, _, kernel_name) = OP_OF_CALL[type(call)], forced.partition(":")
+    op, (backend_name, _, kernel_name) = OP_OF_CALL[type(call)].name, forced.partition(":")
     if forced and backend_name not in backends() and backend_name not in load_errors:
         raise ValueError(f"backend is {forced!r}; expected one of {', '.join(map(repr, backends()))}")
     for backend in backends().values():
@@ -105,6 +104,11 @@ def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]
 
 
 def _objection(kernel: Kernel, call: Call, platform: str, forced: str) -> str | None:
+    for field, name in OP_OF_CALL[type(call)].needs(call).items():
+        if name not in getattr(kernel, field):
+            return f"it takes {field} {', '.join(getattr(kernel, field))}, not {name}"
+    if kernel.only_if_forced and not forced:
+        return kernel.only_if_forced
     reason = kernel.objection(call)
     if reason is None and kernel.waits_for_host:
         if platform == "cuda" and not forced:
@@ -137,7 +141,7 @@ def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
     """Check `call` and find its kernel, compiling that and giving it its first-use check if need be."""
     check_call(call)
     with _lock:
-        op, platform = OP_OF_CALL[type(call)], platform_of(lead_tensor(call)).name
+        op, platform = OP_OF_CALL[type(call)].name, platform_of(lead_tensor(call)).name
         rejected: dict[str, str] = {}
         refusal = UnsupportedError
         for backend, kernel in _candidates(call, platform, forced, rejected):
@@ -167,9 +171,15 @@ def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
 def runner_for(call: Call, forced: str) -> Runner:
     """The function that serves `call`. `forced` comes from `forced_backend`."""
     try:
-        key = SIGNATURE_OF[type(call)](call), forced
+        key = OP_OF_CALL[type(call)].signature(call), forced
         runner = _runners.get(key)
-    except (TypeError, AttributeError, RuntimeError, ValueError):  # an invalid argument, which the checks will name
+    except (
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        ValueError,
+        IndexError,
+    ):  # an invalid argument, which the checks will name
         check_call(call)
         raise
     return runner or _choose_and_remember(key, call, forced)

@@ -6,10 +6,11 @@ dispatch's lock.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 
 from moe_hal._base.errors import KernelUnavailable, describe, warn_once
-from moe_hal._contract import Call, ExpertsCall, lead_tensor
+from moe_hal._contract import Call, ExpertWeights, lead_tensor
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
 from moe_hal._frameworks import Tensor
 
@@ -25,13 +26,16 @@ def variant_of(backend: Backend, kernel: Kernel, call: Call) -> Hashable:
     """A kernel and everything about a call except its token count."""
     fw = call.fw
 
-    def sketch(tensor: Tensor) -> Hashable:
+    def sketch(value: object) -> Hashable:
+        if isinstance(value, ExpertWeights):
+            return tuple(sketch(getattr(value, field.name)) for field in dataclasses.fields(value))
+        if not isinstance(value, fw.tensor_type):
+            return value
+        tensor: Tensor = value
         shape = tuple(tensor.shape)
-        return fw.dtype(tensor), fw.is_contiguous(tensor), shape if len(shape) == 3 else shape[1:]
+        return fw.dtype(tensor), fw.is_contiguous(tensor), shape if len(shape) == 3 else (len(shape), *shape[1:])
 
-    values = (*call[:4], *call[5:], *vars(call.weights).values()) if isinstance(call, ExpertsCall) else call
-    sketches = tuple(sketch(value) if isinstance(value, fw.tensor_type) else value for value in values)
-    return backend.name, kernel.op, kernel.name, fw.device(lead_tensor(call)), sketches
+    return backend.name, kernel.op, kernel.name, fw.device(lead_tensor(call)), tuple(map(sketch, call))
 
 
 def runner_of(kernel: Kernel, call: Call) -> Runner:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from moe_hal._contract import ExpertsCall, input_paths
+from moe_hal._contract import ExpertsCall
 from moe_hal._dispatch.backend import Runner
 from moe_hal._frameworks import Tensor
 from moe_hal._frameworks.storage import byte_span, share_elements
@@ -15,7 +15,8 @@ def filling_out(runner: Runner, first_call: ExpertsCall) -> Runner:
 
     Addresses and writability are no part of a signature, so they are checked on each call.
     """
-    fw, paths = first_call.fw, input_paths(first_call)
+    fw = first_call.fw
+    paths = ["x", "routing_weights", "ids", *(f"weights.{name}" for name in first_call.weights.tensors())]
     inputs_of, own = operator.attrgetter(*paths), byte_span(fw, first_call.out)
     # For each input, the distances from the address of `out` at which its own would make their spans meet.
     spans = [byte_span(fw, tensor) for tensor in inputs_of(first_call)]

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from moe_hal._contract import Call
+from moe_hal._contract import Call, lead_tensor
+from moe_hal._dispatch.dispatcher import forced_backend, runner_for
 from moe_hal._frameworks import Framework, Tensor, framework_of
-from moe_hal._frameworks.tracing import is_traced
+from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
 
 
 class Tracer:
@@ -33,3 +34,13 @@ def adapter_for(tensor: Tensor, argument: str) -> Framework:
 
         return TORCH_TRACER
     return framework_of(tensor, argument)
+
+
+def _run_as_made(lead: Tensor, call: Call, backend: str | None) -> Any:
+    fw = adapter_for(lead, "the first tensor")
+    return fw.run(call, backend) if isinstance(fw, Tracer) else runner_for(call, forced_backend(backend))(call)
+
+
+def run_call(call: Call, backend: str | None = None) -> Any:
+    """Run `call` as its public op would."""
+    return outside_paddle_graph(_run_as_made, lead_tensor(call), call, backend)

@@ -1,14 +1,30 @@
-"""How weights are stored, checked, quantised and decoded."""
+"""How weights are stored, checked, quantised and decoded. Each family of formats has a file, which `table` lists."""
 
-from moe_hal._formats.checks import FP8_BLOCK, QUANTIZATIONS, WEIGHT_DTYPES, check_projection
-from moe_hal._formats.quantization import decode, round_rows_to_fp8, values_per_matrix
+from moe_hal._formats.base import LAYOUTS, PARTS, Linear, Part, Recipe, WeightFormat
+from moe_hal._formats.checks import check_linear, check_power_of_two, parts_of
+from moe_hal._formats.convert import dequantize, quantize
+from moe_hal._formats.fp8 import FP8_BLOCK, round_rows_to_fp8
+from moe_hal._formats.table import FORMATS, QUANTIZATIONS, format_of
+from moe_hal._frameworks import FLOATS
+
+WEIGHT_DTYPES = (*FLOATS, "float8_e4m3fn", "int8", "uint8")
 
 __all__ = [
+    "FORMATS",
     "FP8_BLOCK",
+    "LAYOUTS",
+    "PARTS",
     "QUANTIZATIONS",
     "WEIGHT_DTYPES",
-    "check_projection",
-    "decode",
+    "Linear",
+    "Part",
+    "Recipe",
+    "WeightFormat",
+    "check_linear",
+    "check_power_of_two",
+    "dequantize",
+    "format_of",
+    "parts_of",
+    "quantize",
     "round_rows_to_fp8",
-    "values_per_matrix",
 ]

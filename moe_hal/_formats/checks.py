@@ -1,43 +1,66 @@
-"""Checks on a stack of matrices."""
+"""Checks a stack of matrices against its format's parts."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from moe_hal._base.limits import MAX_EXPERTS, MAX_WIDTH
-from moe_hal._base.validate import check_size
-from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._base.validate import check_choice, check_size
+from moe_hal._formats.base import PARTS, Linear, Part, WeightFormat
+from moe_hal._formats.table import INFERRED_DTYPES
+from moe_hal._frameworks import FLOATS, framework_of
 from moe_hal._frameworks.checks import check_tensor
 
-FP8_BLOCK = 128
+_BIAS = Part(FLOATS, inputs=None, optional=True)
 
 
-QUANTIZATIONS = {"float8_e4m3fn": "fp8_block", "int8": "int8"}
+def parts_of(linear: Linear) -> dict[str, Part]:
+    """Every part that `linear` may have."""
+    return {**linear.format._parts(linear), "bias": _BIAS}
 
 
-WEIGHT_DTYPES = ("bfloat16", "float16", "float32", *QUANTIZATIONS)
+def check_power_of_two(value: bool, format: WeightFormat) -> None:
+    check_choice("power_of_two_scales", value, (True, False))
+    if value and not format.fp8_activations:
+        raise ValueError("power_of_two_scales is True, but the weights are not FP8; expected False")
 
 
-def check_projection(
-    names: tuple[str, str, str], weight: Tensor, bias: Tensor | None, scale: Tensor | None, layout: str
-) -> tuple[int, int, int]:
-    """Check one stack of expert matrices with its bias and scale, called `names`. Returns (E, out, in)."""
-    name, bias_name, scale_name = names
+def _check_groups(linear: Linear, name: str, scale_name: str) -> None:
+    _, _, groups = check_tensor(
+        scale_name, linear.scale, ("E", "out", "groups"), parts_of(linear)["scale"].dtypes, None
+    )
+    sizes = [size or linear.inputs for size in linear.format.group_sizes]
+    if not any(groups * size == linear.inputs for size in sizes):
+        raise ValueError(
+            f"{scale_name} has {groups} scales for {name}'s {linear.inputs} inputs; "
+            f"expected {linear.format.quantization} in whole groups of {' or '.join(map(str, sizes))}"
+        )
+
+
+def check_linear(linear: Linear, names: Mapping[str, str], stated: bool) -> None:
+    """`names` are the caller's for each part, and `stated` is whether the caller named the format."""
+    format, layout, name, parts = linear.format, linear.layout, names["data"], parts_of(linear)
+    if layout not in format.layouts:
+        raise ValueError(f"layout is {layout!r}, which {format.quantization} lacks; expected {format.layouts[0]!r}")
     letters = ("E", "out", "in") if layout == "out_in" else ("E", "in", "out")
-    experts, rows, columns = check_tensor(name, weight, letters, WEIGHT_DTYPES, None)
+    dtypes = parts["data"].dtypes if stated else INFERRED_DTYPES
+    experts, rows, columns = check_tensor(name, linear.data, letters, dtypes, None)
     check_size(name, "experts", experts, 1, MAX_EXPERTS)
     check_size(name, "rows", rows, 1, MAX_WIDTH)
     check_size(name, "columns", columns, 1, MAX_WIDTH)
-    outputs, inputs = (rows, columns) if layout == "out_in" else (columns, rows)
-    if bias is not None:
-        check_tensor(bias_name, bias, (experts, outputs), WEIGHT_DTYPES[:3], (name, weight))
+    check_size(name, "inputs", linear.inputs, 1, MAX_WIDTH)
 
-    dtype = framework_of(weight).dtype(weight)
-    if dtype not in QUANTIZATIONS:
-        if scale is not None:
-            raise ValueError(f"{scale_name} is given, but {name} is {dtype}; expected float8_e4m3fn or int8 weights")
-    elif scale is None:
-        raise ValueError(f"{scale_name} is None; expected the scales of {name}, which is {dtype}")
-    else:
-        blocks = (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
-        per_expert = (outputs,) if dtype == "int8" else blocks
-        check_tensor(scale_name, scale, (experts, *per_expert), ("float32",), (name, weight))
-    return experts, outputs, inputs
+    kind = format.quantization if stated and format.bits else framework_of(linear.data).dtype(linear.data)
+    for field in PARTS[1:]:
+        tensor, part = getattr(linear, field), parts.get(field)
+        if part is None:
+            if tensor is not None:
+                raise ValueError(f"{names[field]} is given, but {name} is {kind}; expected None, or another format")
+        elif tensor is None:
+            if not part.optional:
+                raise ValueError(f"{names[field]} is None; expected the scales of {name}, which is {kind}")
+        else:
+            if field == "scale" and format.group_sizes:
+                _check_groups(linear, name, names[field])
+            shape = part.shape(experts, linear.outputs, linear.inputs, layout)
+            check_tensor(names[field], tensor, shape, part.dtypes, (name, linear.data))

@@ -47,6 +47,10 @@ class Framework(ArrayOps):
     name: str
     version: str
     tensor_type: type
+    # Whether a function's last bit on a CPU can depend on where in the tensor its argument lies.
+    _rounds_by_position = True
+    # `min` for sizes, which are symbols while PyTorch traces.
+    _least_size: Callable[[Any, Any], Any] = staticmethod(min)
 
     def has_dtype(self, dtype: str) -> bool:
         """Whether this version has tensors of `dtype`."""
@@ -62,6 +66,10 @@ class Framework(ArrayOps):
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         """All that checks and dispatch may depend on: type, shape, strides, dtype, device, whether the
         address is a multiple of 16 or null, and `needs_grad`. It runs on every call, so it must be quick."""
+
+    @abstractmethod
+    def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
+        """The size of the first axis, and `signature` without it. It is for tensors of one or two axes."""
 
     @abstractmethod
     def dtype(self, tensor: Tensor) -> str: ...
@@ -118,6 +126,11 @@ class Framework(ArrayOps):
     def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
         """`empty` as a function of `like` alone, for tensors with this one's signature. It may be quicker."""
         return lambda like: self.empty(shape, dtype, like)
+
+    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
+        """`allocator` with the number of rows as the first argument. With no `columns` it makes vectors."""
+        rest = () if columns is None else (columns,)
+        return lambda rows, like: self.empty((rows, *rest), dtype, like)
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor: ...

@@ -16,9 +16,14 @@ class NumpyFramework(Framework):
     name = "numpy"
     version = np.__version__
     tensor_type = np.ndarray
+    _rounds_by_position = False
 
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         return type(tensor), tensor.shape, tensor.strides, tensor.dtype, self.pointer(tensor) & 15
+
+    def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
+        shape = tensor.shape
+        return shape[0], (type(tensor), shape[1:], tensor.strides, tensor.dtype, self.pointer(tensor) & 15)
 
     def dtype(self, tensor: Tensor) -> str:
         # A byte-swapped array has the name of the native dtype, which would hide it from the checks.

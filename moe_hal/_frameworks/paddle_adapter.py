@@ -125,6 +125,11 @@ class PaddleFramework(Framework):
         layout = tuple(tensor.shape), self.strides(tensor), pointer & 15 if pointer else None
         return type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor)
 
+    def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
+        pointer, (rows, *rest) = self.pointer(tensor), tensor.shape
+        layout = tuple(rest), self.strides(tensor), pointer & 15 if pointer else None
+        return rows, (type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor))
+
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("paddle.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,13 +50,15 @@ def check_storage(fw: Framework, name: str, tensor: Tensor) -> None:
         )
 
 
-def repeats_elements(fw: Framework, matrix: Tensor) -> bool:
-    """Whether two indices of a matrix share an address, as in a broadcast view."""
-    (rows, columns), (down, across) = matrix.shape, map(abs, fw.strides(matrix))
-    if not (down and across):
-        return bool(rows and columns) and ((rows > 1 and not down) or (columns > 1 and not across))
+def distinct_rows(fw: Framework, matrix: Tensor) -> int:
+    """The most rows that a matrix of this width and these strides can have before two elements share an address."""
+    columns, (down, across) = matrix.shape[1], map(abs, fw.strides(matrix))
+    if columns > 1 and not across:
+        return 0
+    if not down:
+        return 1
     common = math.gcd(down, across)
-    return bool(across // common < rows and down // common < columns)
+    return int(across // common) if columns > 1 and down // common < columns else sys.maxsize
 
 
 def byte_span(fw: Framework, tensor: Tensor) -> range:

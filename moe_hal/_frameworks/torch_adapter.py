@@ -74,6 +74,7 @@ class TorchFramework(Framework):
 
     device = staticmethod(torch_devices.device_of)
     is_capturing = staticmethod(torch_devices.is_capturing)
+    _least_size = staticmethod(torch.sym_min)
     pointer = staticmethod(torch.Tensor.data_ptr)
     accelerators = staticmethod(torch_devices.accelerators)
     stream = staticmethod(torch_devices.stream)
@@ -84,6 +85,22 @@ class TorchFramework(Framework):
         pointer = tensor.data_ptr()
         alignment = pointer & 15 if pointer else None
         return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, grad
+
+    def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
+        grad = tensor.requires_grad and torch.is_grad_enabled()
+        pointer, shape = tensor.data_ptr(), tensor.shape
+        alignment = pointer & 15 if pointer else None
+        # Slicing a shape is slow. The strides tell how many axes there are, and no call with more than two is valid.
+        strides = tensor.stride()
+        return shape[0], (
+            type(tensor),
+            len(strides) > 1 and shape[1],
+            strides,
+            tensor.dtype,
+            tensor.device,
+            alignment,
+            grad,
+        )
 
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
@@ -112,6 +129,16 @@ class TorchFramework(Framework):
         arguments = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), _DTYPES[dtype]
         ordinal, current = like.device.index, torch._C._cuda_getDevice
         return lambda like: _quick_empty(*arguments) if current() == ordinal else general(like)
+
+    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
+        general = super().row_allocator(columns, dtype, like)
+        if _quick_empty is None or type(like) is not torch.Tensor or not like.is_cuda:
+            return general
+        rest, kind = () if columns is None else (int(columns),), _DTYPES[dtype]
+        strides, ordinal, current = (*rest, 1), like.device.index, torch._C._cuda_getDevice
+        return lambda rows, like: (
+            _quick_empty((rows, *rest), strides, kind) if current() == ordinal else general(rows, like)
+        )
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=_DTYPES[dtype])

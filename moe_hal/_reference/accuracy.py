@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_hal._formats import FORMATS
 from moe_hal._frameworks import Tensor, framework_of
 
 _RELATIVE_L2 = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 6e-3}
@@ -18,6 +19,11 @@ FP8_ACCUMULATION = 2.0**-10
 _E4M3_STEP = 0.09
 
 
+def gemm_tolerance(dtype: str, quantization: str | None) -> float:
+    """`tolerance` for `grouped_gemm`. Its rows are given, so their rounding to FP8 must be the reference's own."""
+    return _RELATIVE_L2[dtype] + FP8_ACCUMULATION * FORMATS[quantization or "dense"].fp8_activations
+
+
 def tolerance(dtype: str, quantization: str | None = None, weight_at: str = "output") -> float:
     """The largest relative L2 error of `experts` against `reference.experts`, for `x` of this dtype.
 
@@ -26,9 +32,8 @@ def tolerance(dtype: str, quantization: str | None = None, weight_at: str = "out
     with probability d / s, which is an error of sqrt(d * s) on top of d. With `weight_at="input"` the first
     GEMM's input is computed too, so it happens twice. These are averages: they need a few dozen tokens.
     """
-    error = _RELATIVE_L2[dtype]
-    if quantization == "fp8_block":
-        error += FP8_ACCUMULATION
+    error = gemm_tolerance(dtype, quantization)
+    if FORMATS[quantization or "dense"].fp8_activations:
         for _ in range(2 if weight_at == "input" else 1):
             error = math.hypot(error, math.sqrt(error * _E4M3_STEP))
     return error

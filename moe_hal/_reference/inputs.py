@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
 import numpy as np
 
-from moe_hal._contract import ExpertWeights, Routing
-from moe_hal._formats import FP8_BLOCK
+from moe_hal._contract import ExpertWeights, Routing, fields_of
+from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, parts_of
 from moe_hal._reference import ops as reference
 
 
@@ -26,21 +26,20 @@ def without_fp8_ties(x: Any) -> Any:
     return np.where(below == above, x, x.dtype.type(0))
 
 
-def random_projection(
-    rng: np.random.Generator, experts: int, outputs: int, inputs: int, dtype: str, layout: str, quantization: str | None
-) -> tuple[Any, Any]:
-    """A stack of matrices, and its scales or None. The scales differ widely, so that reading the wrong one shows."""
-    shape = (experts, outputs, inputs) if layout == "out_in" else (experts, inputs, outputs)
-    spread = 1 / math.sqrt(inputs)
-    if quantization is None:
-        return normal(rng, shape, dtype, spread), None
-    scale_shape: tuple[int, ...]
-    if quantization == "int8":
-        stored, scale_shape = rng.integers(-128, 128, shape, np.int8), (experts, outputs)
+def random_linear(
+    rng: np.random.Generator, format: WeightFormat, sizes: tuple[int, int, int], dtype: str, layout: str
+) -> Linear:
+    """A stack of `sizes` (E, out, in), with no bias. Its scales differ widely, so that reading the wrong one shows."""
+    spread, linear = 1 / math.sqrt(sizes[2]), Linear(format, layout, None)
+    shapes = {name: part.shape(*sizes, layout) for name, part in parts_of(linear).items()}
+    if format.bits is None:
+        return linear._replace(data=normal(rng, shapes["data"], dtype, spread))
+    if format.fp8_activations:
+        data = normal(rng, shapes["data"], "float32", 74).clip(-448, 448).astype("float8_e4m3fn")
     else:
-        stored = normal(rng, shape, "float32", 74).clip(-448, 448).astype("float8_e4m3fn")
-        scale_shape = (experts, math.ceil(shape[1] / FP8_BLOCK), math.ceil(shape[2] / FP8_BLOCK))
-    return stored, (spread / 74 * np.exp2(rng.uniform(-1, 1, scale_shape))).astype(np.float32)
+        data = rng.integers(-128, 128, shapes["data"], np.int8)
+    scale = spread / 74 * np.exp2(rng.uniform(-1, 1, shapes["scale"]))
+    return linear._replace(data=data, scale=scale.astype(np.float32))
 
 
 def random_weights(
@@ -56,11 +55,11 @@ def random_weights(
 ) -> ExpertWeights:
     """Weights on NumPy. `options` go to `ExpertWeights`, and `dtype` is that of the `x` to go with them."""
     rng, layout = np.random.default_rng(seed), options.get("layout", "out_in")
-    for name, outputs, inputs in (("gate_up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
-        projection = random_projection(rng, experts, outputs, inputs, dtype, layout, quantization)
-        options[name], options[f"{name}_scale"] = projection
-        options[f"{name}_bias"] = normal(rng, (experts, outputs), dtype, 0.5) if biases else None
-    return ExpertWeights(**options)
+    linears = []
+    for outputs, inputs in ((2 * intermediate, hidden), (hidden, intermediate)):
+        linear = random_linear(rng, FORMATS[quantization or "dense"], (experts, outputs, inputs), dtype, layout)
+        linears.append(linear._replace(bias=normal(rng, (experts, outputs), dtype, 0.5) if biases else None))
+    return ExpertWeights(**(options | fields_of(*linears)))
 
 
 def random_routing(tokens: int, experts: int, top_k: int, *, skew: float = 0.0, seed: int = 0) -> Routing:

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from moe_hal._contract import SILU, Activation, ExpertWeights, Permuted, RouterConfig, Routing, as_activation
+from moe_hal._formats import Linear, format_of
 from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._reference.formats import matrix_of
 
 __all__ = ["experts", "grouped_gemm", "permute", "route", "select", "swiglu", "unpermute"]
 
@@ -145,22 +147,12 @@ def _float32(values: Any) -> Any:
     return values.astype(np.float32).astype(np.float64)
 
 
-def _linear(rows: Any, expert: int, stacks: Sequence[Any], layout: str, power_of_two_scales: bool) -> Any:
-    """`rows` through one expert of the host arrays `stacks`: (weights, bias, scale)."""
-    stored, bias, scale = (None if stack is None else stack[expert] for stack in stacks)
-    assert stored is not None
-    matrix = stored.astype(np.float64)
-    if scale is not None and stored.dtype != np.int8:
+def _linear(rows: Any, expert: int, linear: Linear, power_of_two_scales: bool) -> Any:
+    """`rows` through one expert of `linear`, whose parts are on the host."""
+    if linear.format.fp8_activations:
         rows = _through_fp8(rows, power_of_two_scales)
-        matrix *= scale[np.arange(matrix.shape[0])[:, None] // _BLOCK, np.arange(matrix.shape[1]) // _BLOCK]
-    result = rows @ (matrix.T if layout == "out_in" else matrix)
-    if stored.dtype == np.int8:
-        result *= scale
-    return result if bias is None else result + bias.astype(np.float64)
-
-
-def _hosts(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else _host(tensor) for tensor in tensors]
+    result = rows @ matrix_of(linear, expert).T
+    return result if linear.bias is None else result + linear.bias[expert].astype(np.float64)
 
 
 def grouped_gemm(
@@ -172,14 +164,18 @@ def grouped_gemm(
     bias: Tensor | None = None,
     scale: Tensor | None = None,
     power_of_two_scales: bool = False,
+    format: str | None = None,
+    zero: Tensor | None = None,
+    global_scale: Tensor | None = None,
 ) -> Any:
     """With FP8 weights, the rows are quantised as the op quantises them."""
-    rows, stacks = _float64(rows), _hosts(weights, bias, scale)
+    rows = _float64(rows)
+    linear = Linear(format_of(format, weights, scale), layout, weights, scale, zero, global_scale, bias).map(_host)
     bounds = np.maximum.accumulate(np.clip(_host(offsets), 0, len(rows)))
-    result = np.zeros((len(rows), weights.shape[1 if layout == "out_in" else 2]))
+    result = np.zeros((len(rows), linear.outputs))
     for expert in np.flatnonzero(np.diff(bounds)):
         mine = slice(bounds[expert], bounds[expert + 1])
-        result[mine] = _linear(rows[mine], int(expert), stacks, layout, power_of_two_scales)
+        result[mine] = _linear(rows[mine], int(expert), linear, power_of_two_scales)
     return result
 
 
@@ -215,14 +211,13 @@ def unpermute(rows: Tensor, row_of: Tensor, weights: Tensor | None = None) -> An
 def experts(x: Tensor, routing: Sequence[Tensor], weights: ExpertWeights, *, weight_at: str = "output") -> Any:
     """With FP8 weights, each GEMM's input is quantised, after any routing weight that comes before it."""
     x, factors, ids = _float64(x), _float64(routing[0]), _host(routing[1])
-    gate_up = _hosts(weights.gate_up, weights.gate_up_bias, weights.gate_up_scale)
-    down = _hosts(weights.down, weights.down_bias, weights.down_scale)
+    gate_up, down = (linear.map(_host) for linear in weights.linears)
     result = np.zeros_like(x)
     for expert in np.unique(ids[(ids >= 0) & (ids < weights.num_experts)]):
         tokens, slots = np.nonzero(ids == expert)
         at = {"input": 1.0, "activation": 1.0, "output": 1.0, weight_at: factors[tokens, slots][:, None]}
-        projected = _linear(x[tokens] * at["input"], expert, gate_up, weights.layout, weights.power_of_two_scales)
+        projected = _linear(x[tokens] * at["input"], expert, gate_up, weights.power_of_two_scales)
         hidden = swiglu(projected, activation=weights.activation, interleaved=weights.interleaved)
-        output = _linear(hidden * at["activation"], expert, down, weights.layout, weights.power_of_two_scales)
+        output = _linear(hidden * at["activation"], expert, down, weights.power_of_two_scales)
         np.add.at(result, tokens, output * at["output"])
     return result

@@ -7,7 +7,6 @@ and NaN padding.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,13 +21,22 @@ from moe_hal._contract import (
     RouteCall,
     SwigluCall,
     UnpermuteCall,
+    gemm_call,
     lead_tensor,
+    tensors_of,
+    with_linears,
 )
-from moe_hal._formats import QUANTIZATIONS
+from moe_hal._formats import Linear
 from moe_hal._frameworks import Tensor
 from moe_hal._reference import ops as reference
-from moe_hal._reference.accuracy import FP8_ACCUMULATION, assert_close, assert_same_bits, require, tolerance
-from moe_hal._reference.inputs import random_projection
+from moe_hal._reference.accuracy import (
+    assert_close,
+    assert_same_bits,
+    gemm_tolerance,
+    require,
+    tolerance,
+)
+from moe_hal._reference.inputs import random_linear
 from moe_hal._reference.routing import assert_routing, assert_selection
 
 _TOKENS = 37  # odd, and enough for an error to average out
@@ -55,7 +63,7 @@ class _Inputs:
         self.fw, self.device = call.fw, call.fw.device(lead_tensor(call))
         self.width, self.rng = width, np.random.default_rng(0)
 
-    def like(self, model: Tensor | None, values: Any) -> Tensor | None:
+    def like(self, model: Tensor | None, values: Any) -> Tensor:
         """`values` with `model`'s dtype, and strided if it is."""
         if model is None:
             return None
@@ -76,11 +84,15 @@ class _Inputs:
         return _shrink(real, max(self.width, _MOST_ELEMENTS // rows // 64 * 64))
 
     def slots(self, count: int, top_k: int) -> tuple[Any, Any]:
-        """Indices below `count` and their weights. Token 0 has only skipped slots, and token 1 a duplicate."""
-        tokens = max(_TOKENS, count // top_k + 5)
+        """Indices below `count` and their weights.
+
+        Token 0 has only skipped slots, token 1 has a duplicate, and tokens 4 and 5 have one and two live slots.
+        """
+        tokens = max(_TOKENS, count // top_k + 7)
         busy = np.delete(np.arange(count), 1) if count > 2 else np.arange(count)
         ids = np.resize(self.rng.permutation(busy), (tokens, top_k))
         ids[0], ids[1, -1], ids[2, 0], ids[3, -1] = -1, ids[1, 0], -1, count
+        ids[4, 1:] = ids[5, :-2] = -1
         weights = np.where((ids >= 0) & (ids < count), self.rng.uniform(0.1, 1.0, ids.shape), np.nan)
         return ids, weights
 
@@ -89,11 +101,11 @@ class _Inputs:
         x[0] = np.nan  # padding, all of whose slots are skipped
         return x
 
-    def projection(self, models: tuple[Tensor, ...], sizes: tuple[int, int, int], layout: str) -> list[Tensor]:
-        """Weights, bias and scale like `models`, for `sizes` (E, out, in)."""
-        quantization = QUANTIZATIONS.get(self.fw.dtype(models[0]))
-        stored, scale = random_projection(self.rng, *sizes, "float32", layout, quantization)
-        return [self.like(*pair) for pair in zip(models, (stored, self.normal(*sizes[:2]), scale), strict=True)]
+    def linear(self, model: Linear, experts: int, outputs: int, inputs: int) -> Linear:
+        """A stack like `model`, of these sizes."""
+        made = random_linear(self.rng, model.format, (experts, outputs, inputs), "float32", model.layout)
+        made = made._replace(bias=self.normal(experts, outputs))
+        return model._replace(**{name: self.like(part, getattr(made, name)) for name, part in model.tensors().items()})
 
 
 def _route(call: RouteCall, make: _Inputs) -> Call:
@@ -120,22 +132,16 @@ def _permute(call: PermuteCall, make: _Inputs) -> Call:
 
 
 def _grouped_gemm(call: GroupedGemmCall, make: _Inputs) -> Call:
-    experts = _shrink(call.weights.shape[0], _MOST_EXPERTS)
-    inputs = _shrink(call.rows.shape[1], make.width)
-    outputs = _shrink(call.weights.shape[1 if call.layout == "out_in" else 2], make.width)
+    real = call.linear
+    experts = _shrink(real.experts, _MOST_EXPERTS)
+    outputs, inputs = _shrink(real.outputs, make.width), _shrink(real.inputs, make.width)
     counts = np.resize([_TOKENS, 0, 1, 3], experts)
     offsets = 2 + np.cumsum([0, *counts])
     rows = make.normal(offsets[-1] + 3, inputs)
     rows[:2] = rows[-3:] = np.nan  # these belong to no expert
-    weights, bias, scale = make.projection(
-        (call.weights, call.bias, call.scale), (experts, outputs, inputs), call.layout
-    )
-    return call._replace(
-        rows=make.like(call.rows, rows),
-        weights=weights,
-        offsets=make.like(call.offsets, offsets),
-        bias=bias,
-        scale=scale,
+    linear = make.linear(real, experts, outputs, inputs)
+    return gemm_call(
+        call.fw, make.like(call.rows, rows), linear, make.like(call.offsets, offsets), call.power_of_two_scales
     )
 
 
@@ -159,72 +165,79 @@ def _experts(call: ExpertsCall, make: _Inputs) -> Call:
     real = call.weights
     experts = _shrink(real.num_experts, _MOST_EXPERTS)
     hidden, intermediate = _shrink(real.hidden_size, make.width), _shrink(real.intermediate_size, make.width)
-    tensors: dict[str, Tensor] = {}
-    for name, outputs, inputs in (("gate_up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
-        fields = (name, f"{name}_bias", f"{name}_scale")
-        models = tuple(getattr(real, field) for field in fields)
-        tensors.update(zip(fields, make.projection(models, (experts, outputs, inputs), real.layout), strict=True))
+    gate_up = make.linear(real.linears[0], experts, 2 * intermediate, hidden)
+    down = make.linear(real.linears[1], experts, hidden, intermediate)
     ids, routing_weights = make.slots(experts, call.ids.shape[1])
     x = _spread(call.activation) * make.tokens(len(ids), hidden)
     return call._replace(
         x=make.like(call.x, x),
         routing_weights=make.like(call.routing_weights, routing_weights),
         ids=make.like(call.ids, ids),
-        weights=dataclasses.replace(real, **tensors),
+        weights=with_linears(real, gate_up, down),
         out=make.like(call.out, np.full(x.shape, np.nan)),
     )
 
 
-_BUILDERS: dict[type, Callable[[Any, _Inputs], Call]] = {
-    RouteCall: _route,
-    PermuteCall: _permute,
-    GroupedGemmCall: _grouped_gemm,
-    SwigluCall: _swiglu,
-    UnpermuteCall: _unpermute,
-    ExpertsCall: _experts,
+def _judge_route(call: RouteCall, result: Any) -> None:
+    if call.choice is None:
+        assert_routing(result, call.logits, call.config, bias=call.bias, replay_ids=call.replay_ids)
+    else:
+        assert_selection(result, call.logits, call.choice, call.config)
+
+
+def _judge_permute(call: PermuteCall, result: Any) -> None:
+    rows, offsets, row_of = reference.permute(*call[1:])
+    assert_same_bits(result.offsets, offsets, "its offsets and the reference's")
+    assert_same_bits(result.row_of, row_of, "its row_of and the reference's")
+    assert_same_bits(result.rows, rows.astype(call.fw.dtype(call.x)), "its rows and the reference's")
+
+
+def _judge_rows(call: Call, result: Tensor, expected: Any, limit: Callable[[str], float] = tolerance) -> None:
+    dtype = call.fw.dtype(lead_tensor(call))
+    require(call.fw.dtype(result) == dtype, f"the dtype is {call.fw.dtype(result)}; expected {dtype}")
+    assert_close(result, expected, limit(dtype))
+
+
+def _judge_grouped_gemm(call: GroupedGemmCall, result: Tensor) -> None:
+    expected = reference.grouped_gemm(**{name: value for name, value in call._asdict().items() if name != "fw"})
+    _judge_rows(call, result, expected, lambda dtype: gemm_tolerance(dtype, call.linear.format.name))
+
+
+def _judge_swiglu(call: SwigluCall, result: Tensor) -> None:
+    expected = reference.swiglu(call.x, call.row_scale, activation=call.activation, interleaved=call.interleaved)
+    _judge_rows(call, result, expected)
+
+
+def _judge_unpermute(call: UnpermuteCall, result: Tensor) -> None:
+    _judge_rows(call, result, reference.unpermute(*call[1:]))
+
+
+def _judge_experts(call: ExpertsCall, result: Tensor) -> None:
+    expected = reference.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
+    format = call.weights.linears[0].format.name
+    _judge_rows(call, result, expected, lambda dtype: tolerance(dtype, format, call.weight_at))
+
+
+# For each op, what builds a probe and what judges its result.
+_PROBES: dict[type, tuple[Callable[[Any, _Inputs], Call], Callable[[Any, Any], None]]] = {
+    RouteCall: (_route, _judge_route),
+    PermuteCall: (_permute, _judge_permute),
+    GroupedGemmCall: (_grouped_gemm, _judge_grouped_gemm),
+    SwigluCall: (_swiglu, _judge_swiglu),
+    UnpermuteCall: (_unpermute, _judge_unpermute),
+    ExpertsCall: (_experts, _judge_experts),
 }
 
 
 def probes_like(call: Call) -> Iterator[Call]:
     """Probes for `call`, smallest first."""
-    return (_BUILDERS[type(call)](call, _Inputs(call, width)) for width in _WIDTHS)
-
-
-def _compare(call: Call, result: Any) -> None:
-    dtype = call.fw.dtype(lead_tensor(call))
-    if isinstance(call, RouteCall):
-        if call.choice is None:
-            assert_routing(result, call.logits, call.config, bias=call.bias, replay_ids=call.replay_ids)
-        else:
-            assert_selection(result, call.logits, call.choice, call.config)
-        return
-    if isinstance(call, PermuteCall):
-        rows, offsets, row_of = reference.permute(*call[1:])
-        assert_same_bits(result.offsets, offsets, "its offsets and the reference's")
-        assert_same_bits(result.row_of, row_of, "its row_of and the reference's")
-        assert_same_bits(result.rows, rows.astype(dtype), "its rows and the reference's")
-        return
-    limit = tolerance(dtype)
-    if isinstance(call, GroupedGemmCall):
-        options: dict[str, Any] = dict(zip(call._fields[4:], call[4:], strict=True))
-        expected = reference.grouped_gemm(call.rows, call.weights, call.offsets, **options)
-        limit += FP8_ACCUMULATION * (call.fw.dtype(call.weights) == "float8_e4m3fn")
-    elif isinstance(call, SwigluCall):
-        expected = reference.swiglu(call.x, call.row_scale, activation=call.activation, interleaved=call.interleaved)
-    elif isinstance(call, UnpermuteCall):
-        expected = reference.unpermute(*call[1:])
-    else:
-        expected = reference.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
-        limit = tolerance(dtype, call.weights.quantization, call.weight_at)
-    require(call.fw.dtype(result) == dtype, f"the dtype is {call.fw.dtype(result)}; expected {dtype}")
-    assert_close(result, expected, limit)
+    return (_PROBES[type(call)][0](call, _Inputs(call, width)) for width in _WIDTHS)
 
 
 def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
     """Run `probe`, and say how the outcome breaks the contract, if it does."""
     fw, device = probe.fw, probe.fw.device(lead_tensor(probe))
-    inputs = {name: value for name, value in probe._asdict().items() if isinstance(value, fw.tensor_type)}
-    inputs |= probe.weights.tensors() if isinstance(probe, ExpertsCall) else {}
+    inputs = tensors_of(probe)
     before = {name: fw.to_numpy(tensor).copy() for name, tensor in inputs.items() if name != "out"}
 
     def parts(result: Any) -> tuple[Tensor, ...]:
@@ -237,7 +250,7 @@ def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
             require(fw.device(part) == device, f"the result is on {fw.device(part)}; expected {device}")
         for name, values in before.items():
             assert_same_bits(inputs[name], values, f"{name} before the call and after it")
-        _compare(probe, result)
+        _PROBES[type(probe)][1](probe, result)
         first = [fw.to_numpy(part).copy() for part in parts(result)]
         for values, part in zip(first, parts(runner(probe)), strict=True):
             assert_same_bits(part, values, "the results of two equal calls")

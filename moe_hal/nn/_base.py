@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from moe_hal._contract import TENSOR_FIELDS, ExpertWeights, as_activation, hold_weights
+from moe_hal._contract import TENSOR_FIELDS, ExpertWeights, hold_weights
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._layer import MoELayer
 from moe_hal._layer.forward import LayerForward
 
 _OPTIONS = ("config", "weight_at", "batch_invariant", "parallel", "backend")
+_WEIGHT_OPTIONS = ("layout", "interleaved", "power_of_two_scales", "activation", "format")
+# A module has these attributes even while they are None.
+_USUAL_FIELDS = TENSOR_FIELDS[:6]
 
 
-def _form_of(weights: ExpertWeights | None) -> tuple[Any, ...] | None:
+class _Form(NamedTuple):
+    """What makes `ExpertWeights` again: the attribute that holds each tensor field, and the other fields."""
+
+    attributes: dict[str, str]
+    options: dict[str, Any]
+
+
+def _form_of(prefix: str, weights: ExpertWeights | None) -> _Form | None:
     if weights is None:
         return None
-    return weights.layout, weights.interleaved, weights.power_of_two_scales, as_activation(weights.activation)
+    fields = [name for name in TENSOR_FIELDS if name in _USUAL_FIELDS or getattr(weights, name) is not None]
+    return _Form({name: prefix + name for name in fields}, {name: getattr(weights, name) for name in _WEIGHT_OPTIONS})
 
 
 class ModuleBase(LayerForward):
@@ -29,7 +40,7 @@ class ModuleBase(LayerForward):
             raise TypeError(f"layer holds {fw.name} tensors; expected {framework}")
         for name in _OPTIONS:
             setattr(self, name, getattr(layer, name))
-        self._routed_form, self._shared_form = _form_of(layer.weights), _form_of(layer.shared)
+        self._routed_form, self._shared_form = _form_of("", layer.weights), _form_of("shared_", layer.shared)
 
         tensors = {
             name: getattr(layer, name) for name in ("router_weight", "logit_bias", "selection_bias", "shared_gate")
@@ -56,19 +67,19 @@ class ModuleBase(LayerForward):
     def _tensor(self, name: str) -> Tensor:
         return getattr(self, name)
 
-    def _held(self, prefix: str, form: tuple[Any, ...] | None) -> ExpertWeights | None:
+    def _held(self, form: _Form | None) -> ExpertWeights | None:
         if form is None:
             return None
-        return hold_weights(*[self._tensor(prefix + name) for name in TENSOR_FIELDS], *form)
+        return hold_weights(**{field: self._tensor(name) for field, name in form.attributes.items()}, **form.options)
 
     @property
     def weights(self) -> ExpertWeights | None:  # type: ignore[override]
         """The routed experts, sharing the module's memory."""
-        return self._held("", self._routed_form)
+        return self._held(self._routed_form)
 
     @property
     def shared(self) -> ExpertWeights | None:  # type: ignore[override]
-        return self._held("shared_", self._shared_form)
+        return self._held(self._shared_form)
 
     def extra_repr(self) -> str:
         return self._summary()

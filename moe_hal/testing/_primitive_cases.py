@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_hal._contract import Activation
+from moe_hal._formats import FORMATS
 from moe_hal._frameworks import FLOATS, INDICES
 from moe_hal._ops import grouped_gemm, permute, swiglu, unpermute
 from moe_hal._reference.accuracy import FP8_ACCUMULATION, assert_same_bits, require, tolerance
-from moe_hal._reference.inputs import normal, random_projection, random_routing, without_fp8_ties
+from moe_hal._reference.inputs import normal, random_linear, random_routing, without_fp8_ties
 from moe_hal.testing import reference
 from moe_hal.testing._trial import BAD_INDICES, Case, Trial, with_bad_indices
 
@@ -73,17 +74,16 @@ class Gemm(NamedTuple):
 
     def arguments(self, rows: int, offsets: Any) -> dict[str, Any]:
         rng, experts = np.random.default_rng(rows), len(offsets) - 1
-        weights, scale = random_projection(
-            rng, experts, self.outputs, self.inputs, self.dtype, self.layout, self.quantization
-        )
+        format = FORMATS[self.quantization or "dense"]
+        linear = random_linear(rng, format, (experts, self.outputs, self.inputs), self.dtype, self.layout)
         x = normal(rng, (rows, self.inputs), self.dtype)
         return {
             "rows": without_fp8_ties(x) if self.quantization == "fp8_block" else x,
-            "weights": weights,
+            "weights": linear.data,
             "offsets": np.asarray(offsets, getattr(offsets, "dtype", np.int32)),
             "layout": self.layout,
             "bias": None if self.bias_dtype is None else normal(rng, (experts, self.outputs), self.bias_dtype),
-            "scale": scale,
+            "scale": linear.scale,
             "power_of_two_scales": self.power_of_two_scales,
         }
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal._formats import quantization as _quantization
+from moe_hal._formats import rounding
 from moe_hal._frameworks import chunking
 from moe_hal.testing import assert_close, assert_same_bits, random_routing, random_weights, reference, to_numpy
 
@@ -38,14 +38,14 @@ def test_rounding_to_e4m3_at_and_beside_every_number_and_tie(target):
     marks = np.concatenate([numbers, (numbers[1:] + numbers[:-1]) / 2])
     values = np.concatenate([marks, np.nextafter(marks, np.float32(500)), np.nextafter(marks, np.float32(0))])
     values = np.concatenate([values, -values])
-    rounded = _quantization.round_to_e4m3(target.fw, target.tensor(values))
+    rounded = rounding.round_to_e4m3(target.fw, target.tensor(values))
     np.testing.assert_array_equal(to_numpy(rounded), values.astype("float8_e4m3fn").astype(np.float32))
 
 
 def test_next_power_of_two(target):
     powers = np.exp2(np.arange(-43, 121)).astype(np.float32)
     below, above = (np.nextafter(powers, np.float32(toward)) for toward in (0, np.inf))
-    result = _quantization._next_power_of_two(target.fw, target.tensor([below, powers, above, powers * 1.5]))
+    result = rounding.next_power_of_two(target.fw, target.tensor([below, powers, above, powers * 1.5]))
     assert_same_bits(result, np.stack([powers, powers, powers * 2, powers * 2]))
 
 

@@ -1,0 +1,50 @@
+"""What every op's contract declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moe_hal._frameworks import Tensor
+
+
+class Result(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: str
+
+
+def _no_needs(call: Any) -> dict[str, str]:
+    return {}
+
+
+def _fields(call: Any) -> dict[str, Tensor]:
+    values: dict[str, Tensor] = call._asdict()
+    return values
+
+
+@dataclass(frozen=True)
+class Op:
+    """Each function takes the op's call.
+
+    Attributes:
+        check: Raises if the call is invalid.
+        signature: A key, and the count of tokens or rows. Two calls with one key differ in their count alone, and
+            pass the same checks up to `most_tokens`. So the key says whether the tensors agree on the count.
+            It runs on every call, and may raise for an invalid one.
+        most_tokens: For a valid call, a count up to which the others with its key are valid too.
+        results: Their shapes and dtypes. While PyTorch traces, sizes are symbols and the call is unchecked.
+        pack: Makes the op's result from those tensors.
+        needs: What a kernel must list to be offered the call, by the name of the `Kernel` field.
+        arguments: By name, the call's arguments, with every tensor among them.
+    """
+
+    name: str
+    call_type: type
+    check: Callable[[Any], None]
+    signature: Callable[[Any], tuple[object, int]]
+    most_tokens: Callable[[Any], int]
+    results: Callable[[Any], list[Result]]
+    pack: Callable[..., Any] = lambda tensor: tensor
+    needs: Callable[[Any], dict[str, str]] = _no_needs
+    arguments: Callable[[Any], dict[str, Tensor]] = _fields

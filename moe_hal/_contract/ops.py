@@ -1,0 +1,62 @@
+"""Every op, and what follows from an op's contract.
+
+A call holds an op's arguments as kernels receive them: checked, and with at least one token or row. Its tensors may
+be strided views, and must not be modified. Values held in them (ids, offsets, row maps) are unchecked, so a kernel
+must stay in bounds whatever they are.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from moe_hal._base.errors import gradient_error
+from moe_hal._contract import experts, grouped_gemm, permute, route, swiglu, unpermute
+from moe_hal._contract.base import Op
+from moe_hal._frameworks import Tensor
+from moe_hal._frameworks.storage import check_storage
+
+Call: TypeAlias = (
+    route.RouteCall
+    | permute.PermuteCall
+    | grouped_gemm.GroupedGemmCall
+    | swiglu.SwigluCall
+    | unpermute.UnpermuteCall
+    | experts.ExpertsCall
+)
+
+OP_OF_CALL: dict[type, Op] = {
+    op.call_type: op for op in (route.OP, permute.OP, grouped_gemm.OP, swiglu.OP, unpermute.OP, experts.OP)
+}
+OPS = tuple(op.name for op in OP_OF_CALL.values())
+
+
+def lead_tensor(call: Call) -> Tensor:
+    """The tensor that decides the call's framework and platform."""
+    return call[1]
+
+
+def tensors_of(call: Call) -> dict[str, Tensor]:
+    """Every tensor among the call's arguments, by name."""
+    arguments = OP_OF_CALL[type(call)].arguments(call)
+    return {name: value for name, value in arguments.items() if isinstance(value, call.fw.tensor_type)}
+
+
+def check_call(call: Call) -> None:
+    """Raise what the op would raise for invalid arguments."""
+    tensors = tensors_of(call)
+    for name, tensor in tensors.items():
+        check_storage(call.fw, name, tensor)
+    OP_OF_CALL[type(call)].check(call)
+    for name, tensor in tensors.items():
+        if call.fw.needs_grad(tensor):
+            raise gradient_error(name, call.fw.name)
+
+
+def is_empty(call: Call) -> bool:
+    """Whether a valid call has no tokens or no rows. No kernel has to handle such a call."""
+    return 0 in lead_tensor(call).shape or OP_OF_CALL[type(call)].signature(call)[1] == 0
+
+
+def empty_result(call: Call) -> Any:
+    op = OP_OF_CALL[type(call)]
+    return op.pack(*(call.fw.zeros(shape, dtype, lead_tensor(call)) for shape, dtype in op.results(call)))

@@ -1,0 +1,48 @@
+"""From floats to a format and back, a few experts at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from moe_hal._formats.base import Linear, Recipe, WeightFormat
+from moe_hal._formats.dense import FORMATS as _DENSE
+from moe_hal._formats.fp8 import FP8_BLOCK
+from moe_hal._frameworks import Framework, Tensor, framework_of
+from moe_hal._frameworks.chunking import chunks, scratch_values
+
+
+def _runs(fw: Framework, linear: Linear) -> Iterator[tuple[int, Tensor]]:
+    """The first expert of each run, and the run's matrices in fp32."""
+    padded = (linear.outputs + -linear.outputs % FP8_BLOCK) * (linear.inputs + -linear.inputs % FP8_BLOCK)
+    plain = linear._replace(bias=None).map(fw.detach)
+    for part in chunks(linear.experts, padded, scratch_values(fw, linear.data)):
+        yield part.start, plain.map(lambda tensor, part=part: fw.get_rows(tensor, part)).decode()  # type: ignore[misc]
+
+
+def quantize(linear: Linear, format: WeightFormat, recipe: Recipe) -> Linear:
+    """A copy in `format`, transposed if that lacks the layout. It shares the bias."""
+    fw, layout = framework_of(linear.data), linear.layout if linear.layout in format.layouts else format.layouts[0]
+    stored: dict[str, Tensor] = {}
+    with fw.plain_arithmetic(linear.data):
+        for first, values in _runs(fw, linear):
+            values = values if layout == linear.layout else fw.contiguous(fw.transpose(values))
+            for name, (numbers, dtype) in format._encode(fw, values, layout, recipe).items():
+                if not fw.has_dtype(dtype):
+                    raise ValueError(
+                        f"format is {format.quantization!r}, but {fw.name} {fw.version} has no {dtype}; "
+                        "upgrade it or use 'int8'"
+                    )
+                if name not in stored:
+                    stored[name] = fw.empty((linear.experts, *numbers.shape[1:]), dtype, numbers)
+                fw.set_rows(stored[name], first, fw.cast(numbers, dtype))
+    return Linear(format, layout, **stored, bias=linear.bias)
+
+
+def dequantize(linear: Linear, dtype: str) -> Linear:
+    """A copy in floats of `dtype`. It shares the bias."""
+    fw, sizes = framework_of(linear.data), (linear.outputs, linear.inputs)
+    result = fw.empty((linear.experts, *(sizes if linear.layout == "out_in" else sizes[::-1])), dtype, linear.data)
+    with fw.plain_arithmetic(linear.data):
+        for first, values in _runs(fw, linear):
+            fw.set_rows(result, first, fw.cast(values, dtype))
+    return Linear(_DENSE[0], linear.layout, result, bias=linear.bias)

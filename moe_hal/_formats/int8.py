@@ -1,0 +1,31 @@
+"""Signed 8-bit weights. Activations are left as they are."""
+
+from __future__ import annotations
+
+from moe_hal._formats.base import Linear, Part, Recipe, WeightFormat
+from moe_hal._formats.rounding import channel_scales, largest_magnitude, round_to_step, scale_for
+from moe_hal._frameworks import Framework, Tensor
+
+_INT8_MAX = 127.0
+
+
+class Int8(WeightFormat):
+    """A scale for each output channel."""
+
+    name, bits = "int8", 8
+
+    def _parts(self, linear: Linear) -> dict[str, Part]:
+        return {"data": Part(("int8",)), "scale": Part(("float32",), inputs=None)}
+
+    def _decode(self, fw: Framework, linear: Linear) -> Tensor:
+        return fw.cast(linear.data, "float32") * channel_scales(fw, linear.scale, linear.layout)
+
+    def _encode(self, fw: Framework, values: Tensor, layout: str, recipe: Recipe) -> dict[str, tuple[Tensor, str]]:
+        scale = scale_for(fw, largest_magnitude(fw, values, 2 if layout == "out_in" else 1), _INT8_MAX)
+        return {
+            "data": (round_to_step(values / scale, 1.0), "int8"),
+            "scale": (scale.reshape([values.shape[0], -1]), "float32"),
+        }
+
+
+FORMATS = (Int8(),)
