@@ -63,6 +63,10 @@ class Block:
         view = self.view(name, *shapes)
         return np.array(converted(self.prefix + name, view, dtype or view.dtype.name))
 
+    def dismiss(self, name: str) -> None:
+        """Count a tensor as read, if it exists."""
+        self._unread.discard(name)
+
     def refuse_unread(self, skipped_experts: set[int]) -> None:
         for name in sorted(self._unread):
             expert = re.search(r"\.experts\.(\d+)\.", name)

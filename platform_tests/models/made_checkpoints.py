@@ -12,8 +12,9 @@ BLOCK = "model.layers.1.mlp."
 ROUTER = mh.RouterConfig(2, "sigmoid", n_group=4, topk_group=2, renormalize=True, scale=2.5)
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MLPS = [*(f"experts.{expert}" for expert in range(EXPERTS)), "shared_experts"]
-_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
-_CODES |= {"int8": "I8", "uint16": "U16", "int32": "I32", "int64": "I64"}
+DTYPE_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
+DTYPE_CODES |= {"float8_e8m0fnu": "F8_E8M0", "uint8": "U8"}
+DTYPE_CODES |= {"int8": "I8", "uint16": "U16", "int32": "I32", "int64": "I64"}
 
 
 def make_config(width=128, **changes):
@@ -55,7 +56,7 @@ def write_shard(path, tensors, metadata=None):
     header, offset = {"__metadata__": metadata} if metadata else {}, 0
     for name, array in tensors.items():
         span = [offset, offset := offset + array.nbytes]
-        header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
+        header[name] = {"dtype": DTYPE_CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + b"".join(array.tobytes() for array in tensors.values()))
 
