@@ -14,11 +14,8 @@ from typing import Any
 
 import torch
 
-from moe_hal._base.errors import UnsupportedError
-from moe_hal._contract import Activation, hold_weights
-from moe_hal._formats import FP8_BLOCK
-from moe_hal._frameworks import Tensor
-from moe_hal._ops import experts, grouped_gemm, permute, swiglu, unpermute
+from moe_hal import Activation, UnsupportedError, experts, swiglu
+from moe_hal.plugin import FP8_BLOCK, ExpertsCall, Tensor, experts_from_primitives, framework_of, hold_weights
 
 __all__ = ["register"]
 
@@ -141,14 +138,21 @@ def _forward(
     x = hidden_states if up_scale is not None or hidden_states.dtype == down.dtype else hidden_states.to(down.dtype)
 
     activation = _fused_activation(module, default_gate)
+    weights = hold_weights(
+        up,
+        down,
+        gate_up_bias=up_bias,
+        down_bias=down_bias,
+        gate_up_scale=up_scale,
+        down_scale=down_scale,
+        layout=layout,
+        interleaved=not getattr(module, "is_concatenated", True),
+        power_of_two_scales=power_of_two,
+        activation=activation or "silu",
+    )
     if activation is not None:
-        form = layout, not getattr(module, "is_concatenated", True), power_of_two, activation
-        weights = hold_weights(up, down, up_bias, down_bias, up_scale, down_scale, *form)
         y = experts(x, (top_k_weights, top_k_index), weights)
     else:
-        gemm = functools.partial(grouped_gemm, layout=layout, power_of_two_scales=power_of_two)
-        rows, offsets, row_of = permute(x, top_k_index, down.shape[0])
-        rows = gemm(rows, up, offsets, bias=up_bias, scale=up_scale)
-        rows = (module._apply_gate if module.has_gate else module.act_fn)(rows).to(x.dtype)
-        y = unpermute(gemm(rows, down, offsets, bias=down_bias, scale=down_scale), row_of, top_k_weights)
+        call = ExpertsCall(framework_of(x), x, top_k_weights, top_k_index, weights)
+        y = experts_from_primitives(call, activate=module._apply_gate if module.has_gate else module.act_fn)
     return y if x is hidden_states else y.to(hidden_states.dtype)
