@@ -52,8 +52,10 @@ def _route_call(
     return RouteCall(adapter_for(logits, "logits"), logits, config, bias, replay_ids, choice)
 
 
-def _run_route(logits: Tensor, backend: str | None, config: RouterConfig, *rest: Tensor | None) -> Routing:
-    call = _route_call(logits, config, *rest)
+def _run_route(
+    logits: Tensor, backend: str | None, config: RouterConfig, bias: Tensor, replay_ids: Tensor, choice: Tensor
+) -> Routing:
+    call = _route_call(logits, config, bias, replay_ids, choice)
     routing: Routing = _run(call, backend)
     if config.topk_reduce_func is None:
         return routing
@@ -78,7 +80,7 @@ def route(
         bias: [E] or [1,E]. It affects the choice alone.
         replay_ids: [T,K] ids to use instead of choosing. One that is out of range is kept, with weight 0.
     """
-    return outside_paddle_graph(_run_route, logits, backend, config, bias, replay_ids)
+    return outside_paddle_graph(_run_route, logits, backend, config, bias, replay_ids, None)
 
 
 def select(scores: Tensor, choice: Tensor, config: RouterConfig, *, backend: str | None = None) -> Routing:
@@ -178,6 +180,19 @@ def _experts_call(
     return ExpertsCall(adapter_for(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
 
 
+def _run_experts(
+    x: Tensor,
+    backend: str | None,
+    routing: Sequence[Tensor],
+    weights: ExpertWeights,
+    at: str,
+    invariant: bool,
+    out: Tensor,
+) -> Tensor:
+    """`_make_and_run` without the packing of its arguments, which shows in a layer's host time."""
+    return _run(_experts_call(x, routing, weights, at, invariant, out), backend)
+
+
 def experts(
     x: Tensor,
     routing: Sequence[Tensor],
@@ -200,9 +215,7 @@ def experts(
         batch_invariant: Makes a token's bits independent of the rest of the batch.
         out: Receives the result. It must not overlap an input.
     """
-    return outside_paddle_graph(
-        _make_and_run, x, backend, _experts_call, routing, weights, weight_at, batch_invariant, out
-    )
+    return outside_paddle_graph(_run_experts, x, backend, routing, weights, weight_at, batch_invariant, out)
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
@@ -225,4 +238,4 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     forced = forced_backend(bound.arguments.pop("backend"))
-    return choose(_CALL_OF_OP[op](**bound.arguments), forced)[0]
+    return choose(_CALL_OF_OP[op](**bound.arguments), forced).explanation

@@ -17,6 +17,6 @@ _EVIDENCE = {
     "paddle@hpu": Evidence("stand-in"),
 }
 
-BACKEND = Backend("composite", _kernels, priority=-1000, trusted=True, evidence=_EVIDENCE)
+BACKEND = Backend("composite", _kernels, priority=-1000, trusted=True, evidence=_EVIDENCE, thread_safe=True)
 
 __all__ = ["BACKEND"]

@@ -11,6 +11,8 @@ from typing import Any
 
 from moe_hal.backends.composite import _experts, _gemm, _route, _rows
 from moe_hal.plugin import (
+    FORMATS,
+    SCORINGS,
     Call,
     ExpertsCall,
     GroupedGemmCall,
@@ -20,6 +22,7 @@ from moe_hal.plugin import (
     Runner,
     SwigluCall,
     UnpermuteCall,
+    any_count,
     lead_tensor,
     platform_of,
     run_primitive,
@@ -36,7 +39,7 @@ def _wants_static_shapes(call: Call) -> str | None:
 
 def _cannot_sort(call: Call) -> str | None:
     lead = lead_tensor(call)
-    if call.fw.name == "paddle" and platform_of(lead).is_cuda():
+    if call.fw.argsort_may_wait and platform_of(lead).is_cuda():
         return "Paddle's argsort may wait for the host, and nothing waits for the host on CUDA"
     if not call.fw.can_sort(lead):
         return f"{call.fw.name} {call.fw.version} has no stable argsort on {call.fw.device(lead).kind}"
@@ -83,21 +86,24 @@ _STATIC: dict[type, tuple[str, Runner]] = {
 }
 
 
+_kernel = functools.partial(Kernel, formats=tuple(FORMATS), scorings=SCORINGS, token_range=any_count)
+
+
 def _sorting(op: str, run: Runner) -> Kernel:
     # Graph capture can take a sort away after dispatch has chosen. Both forms give the same bits.
     def run_if_possible(call: Call) -> Any:
         return run(call) if call.fw.can_sort(lead_tensor(call)) else _run_static(call)
 
-    return Kernel(op, "sorted", _plainly(run_if_possible), _cannot_sort)
+    return _kernel(op, "sorted", _plainly(run_if_possible), _cannot_sort)
 
 
 KERNELS = [
     _sorting("route", functools.partial(_route.route, best=_route.best_by_sorting)),
     _sorting("permute", functools.partial(_rows.permute, sort=True)),
-    Kernel("grouped_gemm", "grouped_mm", _plainly(_gemm.by_framework), _no_grouped_matmul, frameworks=("torch",)),
-    Kernel("grouped_gemm", "sliced", _plainly(_gemm.by_slices), _cannot_read_offsets, waits_for_host=True),
-    Kernel(
+    _kernel("grouped_gemm", "grouped_mm", _plainly(_gemm.by_framework), _no_grouped_matmul, frameworks=("torch",)),
+    _kernel("grouped_gemm", "sliced", _plainly(_gemm.by_slices), _cannot_read_offsets, waits_for_host=True),
+    _kernel(
         "experts", "primitives", _plainly(functools.partial(_experts.experts, run=run_primitive)), _wants_static_shapes
     ),
-    *(Kernel(op, "static", _plainly(run)) for op, run in _STATIC.values()),
+    *(_kernel(op, "static", _plainly(run)) for op, run in _STATIC.values()),
 ]

@@ -47,3 +47,7 @@ def gradient_error(name: str, framework: str) -> RuntimeError:
         f"{name} needs a gradient, but moe_hal is for inference and computes none; "
         f"detach it, or call under {framework}.no_grad()"
     )
+
+
+def forget_warnings() -> None:
+    _warned.clear()

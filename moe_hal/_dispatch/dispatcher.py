@@ -1,46 +1,36 @@
-"""Takes the first kernel with no objection to a call, and remembers the choice per call signature."""
+"""Takes the first kernel with no objection to a call, and keeps the choice for a range of token counts."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable, Iterator
+import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from moe_hal._base.errors import KernelFailedError, KernelUnavailable, UnsupportedError, describe, warn_once
-from moe_hal._contract import (
-    OP_OF_CALL,
-    Call,
-    ExpertsCall,
-    check_call,
-    empty_result,
-    is_empty,
-    lead_tensor,
+from moe_hal._base.errors import (
+    KernelFailedError,
+    KernelUnavailable,
+    UnsupportedError,
+    describe,
+    forget_warnings,
+    warn_once,
 )
+from moe_hal._contract import OP_OF_CALL, Call, ExpertsCall, check_call, empty_result, is_empty, lead_tensor
 from moe_hal._dispatch import first_use
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
+from moe_hal._dispatch.choices import Choice, Choices
 from moe_hal._dispatch.out import filling_out
 from moe_hal._dispatch.platform import platform_of
-from moe_hal._dispatch.registry import backends, kernels_of, load_errors
+from moe_hal._dispatch.registry import REGISTRY, backends, kernels_of, load_errors
+from moe_hal._dispatch.turns import Turns
 
-# Signatures include the token count, so the cache is bounded.
-_MAX_SIGNATURES = 1024
-_runners: dict[Hashable, Runner] = {}
-# Held while choosing, so backends see one first call at a time. A cache hit takes no lock.
-_lock = threading.RLock()
+# How long a fallback serves before a kernel whose trouble may pass is asked again.
+RETRY_SECONDS = 5.0
 
-
-def _unlock_after_fork() -> None:
-    """The thread that holds the lock, perhaps for a long compile, does not exist in the child."""
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)
-
+_WAITS_ON_CUDA = "it waits for the host, which no op does on CUDA unless it is forced"
 _WAITS_IN_CAPTURE = "it waits for the host, which cannot be done during graph capture"
 _PASSING_REASONS = (_WAITS_IN_CAPTURE, first_use.CAPTURING, first_use.BEING_CHECKED)
 
@@ -103,54 +93,94 @@ def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]
         rejected[backend_name] = load_errors[backend_name]
 
 
-def _objection(kernel: Kernel, call: Call, platform: str, forced: str) -> str | None:
+def _unlisted(kernel: Kernel, call: Call, forced: str) -> str | None:
+    """Why the kernel's declarations keep it from being asked about `call`, at any token count."""
     for field, name in OP_OF_CALL[type(call)].needs(call).items():
         if name not in getattr(kernel, field):
             return f"it takes {field} {', '.join(getattr(kernel, field))}, not {name}"
-    if kernel.only_if_forced and not forced:
-        return kernel.only_if_forced
-    reason = kernel.objection(call)
+    return None if forced else kernel.only_if_forced
+
+
+def _objection(kernel: Kernel, call: Call, platform: str, forced: str) -> str | None:
+    reason = _unlisted(kernel, call, forced) or kernel.objection(call)
     if reason is None and kernel.waits_for_host:
         if platform == "cuda" and not forced:
-            return "it waits for the host, which no op does on CUDA unless it is forced"
+            return _WAITS_ON_CUDA
         if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
             return _WAITS_IN_CAPTURE
     return reason
 
 
-def _runner(backend: Backend, kernel: Kernel, call: Call, forced: str) -> Runner:
-    """Raises `KernelUnavailable`, or `KernelFailedError` with the reason for a demotion."""
-    if is_empty(call):
-        return empty_result
-    if backend.trusted:
-        runner = first_use.runner_of(kernel, call)
-    else:
-        reason = first_use.check(backend, kernel, call)
-        if reason is not None:
-            raise KernelFailedError(reason)
+def _narrowed(counts: range, count: int, kernel: Kernel, call: Call, platform: str, forced: str) -> range:
+    """Those of `counts` for which the kernel's answer to `call` holds."""
+    never_serves = kernel.waits_for_host and platform == "cuda" and not forced
+    if len(counts) == 1 or never_serves or _unlisted(kernel, call, forced):
+        return counts
+    own = range(0) if kernel.token_range is None else kernel.token_range(call)
+    if count not in own or own.step != 1:
+        return range(count, count + 1)
+    return range(max(counts.start, own.start), min(counts.stop, own.stop))
+
+
+class Plan(NamedTuple):
+    """A kernel's runner, the counts that it serves, and whether a better kernel may be back soon."""
+
+    explanation: Explanation
+    runner: Runner
+    counts: range
+    is_stopgap: bool
+
+
+class Dispatcher:
+    """Holds all that dispatch remembers."""
+
+    def __init__(self) -> None:
+        self.registry, self.choices, self.verdicts, self._turns = REGISTRY, Choices(), first_use.Verdicts(), Turns()
+
+    def reset(self) -> None:
+        """Forget everything, as if the process were new."""
+        self.registry.reset()
+        self.choices.clear()
+        self.verdicts = first_use.Verdicts()
+        forget_warnings()
+
+    def unlock(self) -> None:
+        """For a forked child, which lacks the threads that held locks, perhaps for a long compile."""
+        self._turns, self.choices.lock = Turns(), threading.RLock()
+
+    def runner_for(self, call: Call, forced: str) -> Runner:
+        """The function that serves `call`. `forced` comes from `forced_backend`."""
+        op = type(call)
         try:
-            runner = _demoting_on_error(first_use.runner_of(kernel, call), backend, kernel, forced)
-        except Exception as error:
-            if isinstance(error, KernelUnavailable) or first_use.is_out_of_memory(error):
-                raise
-            raise KernelFailedError(f"it raised while being prepared: {describe(error)}") from error
-    return _stepping_aside_in_capture(runner, call, forced) if kernel.waits_for_host else runner
+            signature, count = OP_OF_CALL[op].signature(call)
+            key = signature, forced
+            runner = self.choices.find(op, key, count)
+        except (TypeError, AttributeError, RuntimeError, ValueError, IndexError):
+            check_call(call)  # which names the invalid argument
+            raise
+        if runner is not None:
+            return runner
+        with self._turns.for_call((key, count)):
+            return self.choices.find(op, key, count) or self._choose_and_remember(key, call, forced)
 
-
-def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
-    """Check `call` and find its kernel, compiling that and giving it its first-use check if need be."""
-    check_call(call)
-    with _lock:
-        op, platform = OP_OF_CALL[type(call)].name, platform_of(lead_tensor(call)).name
+    def plan(self, call: Call, forced: str) -> Plan:
+        """Check `call` and find its kernel, compiling that and giving it its first-use check if need be."""
+        check_call(call)
+        op, platform = OP_OF_CALL[type(call)], platform_of(lead_tensor(call)).name
+        count, most = op.signature(call)[1], op.most_tokens(call)
+        # An empty call reaches no kernel, and a single row is contiguous whatever its stride.
+        counts = range(2, most + 1) if 2 <= count <= most else range(count, count + 1)
         rejected: dict[str, str] = {}
-        refusal = UnsupportedError
+        refusal, is_stopgap = UnsupportedError, False
         for backend, kernel in _candidates(call, platform, forced, rejected):
-            reason = _objection(kernel, call, platform, forced)
+            with self._turns.in_backend(backend):
+                reason = _objection(kernel, call, platform, forced)
+                counts = _narrowed(counts, count, kernel, call, platform, forced)
             if reason is None:
                 try:
-                    runner = _runner(backend, kernel, call, forced)
+                    runner = self._runner(backend, kernel, call, forced)
                 except KernelUnavailable as error:
-                    reason = str(error)
+                    reason, is_stopgap = str(error), is_stopgap or error.passing
                     if backend.trusted:  # its kernels are our own, so one that will not build is a failure
                         refusal = KernelFailedError
                     if not forced:
@@ -162,64 +192,81 @@ def choose(call: Call, forced: str) -> tuple[Explanation, Runner]:
                     if reason != first_use.BEING_CHECKED and not forced:
                         first_use.warn_of_demotion(backend, kernel, reason)
                 else:
-                    return Explanation(op, platform, backend.name, kernel.name, rejected), runner
+                    explanation = Explanation(op.name, platform, backend.name, kernel.name, rejected)
+                    return Plan(explanation, runner, counts, is_stopgap)
             rejected[f"{backend.name}:{kernel.name}"] = reason
-    who = f"backend {forced!r} cannot" if forced else "no kernel can"
-    raise refusal(f"{who} serve this {op} call on {platform}{_list_reasons(rejected)}")
+        who = f"backend {forced!r} cannot" if forced else "no kernel can"
+        raise refusal(f"{who} serve this {op.name} call on {platform}{_list_reasons(rejected)}")
 
+    def _runner(self, backend: Backend, kernel: Kernel, call: Call, forced: str) -> Runner:
+        """Raises `KernelUnavailable`, or `KernelFailedError` with the reason for a demotion."""
+        if is_empty(call):
+            return empty_result
+        turn = self._turns.in_backend(backend)
+        if not backend.trusted and (reason := self.verdicts.check(backend, kernel, call, turn)) is not None:
+            raise KernelFailedError(reason)
+        try:
+            with turn:
+                runner = first_use.runner_of(kernel, call)
+        except Exception as error:
+            if backend.trusted or isinstance(error, KernelUnavailable) or first_use.is_out_of_memory(error):
+                raise
+            raise KernelFailedError(f"it raised while being prepared: {describe(error)}") from error
+        if not backend.trusted:
+            runner = self._demoting_on_error(runner, backend, kernel, forced)
+        return _stepping_aside_in_capture(runner, call, forced) if kernel.waits_for_host else runner
 
-def runner_for(call: Call, forced: str) -> Runner:
-    """The function that serves `call`. `forced` comes from `forced_backend`."""
-    try:
-        key = OP_OF_CALL[type(call)].signature(call), forced
-        runner = _runners.get(key)
-    except (
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        ValueError,
-        IndexError,
-    ):  # an invalid argument, which the checks will name
-        check_call(call)
-        raise
-    return runner or _choose_and_remember(key, call, forced)
-
-
-def _choose_and_remember(key: Hashable, call: Call, forced: str) -> Runner:
-    with _lock:
-        if key in _runners:  # another thread was first
-            return _runners[key]
-        explanation, runner = choose(call, forced)
+    def _choose_and_remember(self, key: object, call: Call, forced: str) -> Runner:
+        explanation, runner, counts, is_stopgap = choose(call, forced)
         if forced:
             runner = _forcing_primitives(runner, forced.partition(":")[0])
         if isinstance(call, ExpertsCall) and call.out is not None:
             runner = filling_out(runner, call)
         if not any(reason in _PASSING_REASONS for reason in explanation.rejected.values()):
-            if len(_runners) >= _MAX_SIGNATURES:
-                _runners.clear()
-            _runners[key] = runner
+            choice = Choice(key, counts, runner)
+            if is_stopgap:
+                choice.runner = self._for_a_while(choice, forced)
+            self.choices.add(choice)
         return runner
 
+    def _for_a_while(self, choice: Choice, forced: str) -> Runner:
+        runner, deadline = choice.runner, time.monotonic() + RETRY_SECONDS
 
-def _demoting_on_error(runner: Runner, backend: Backend, kernel: Kernel, forced: str) -> Runner:
-    def run(call: Call) -> Any:
-        try:
-            return runner(call)
-        except Exception as error:
-            if first_use.is_out_of_memory(error):
-                raise
-            with _lock:
-                first_use.demote(backend, kernel, call, f"it raised while serving a call: {describe(error)}")
-                _runners.clear()
-            # Kernels leave their inputs alone, so the next one can start again.
-            return runner_for(call, forced)(call)
+        def run(call: Call) -> Any:
+            nonlocal deadline
+            if time.monotonic() < deadline or call.fw.is_capturing(call.fw.device(lead_tensor(call))):
+                return runner(call)
+            deadline = time.monotonic() + RETRY_SECONDS  # the other threads carry on meanwhile
+            better = self._choose_and_remember(choice.key, call, forced)
+            self.choices.discard(choice)
+            return better(call)
 
-    return run
+        return run
+
+    def _demoting_on_error(self, runner: Runner, backend: Backend, kernel: Kernel, forced: str) -> Runner:
+        def run(call: Call) -> Any:
+            try:
+                return runner(call)
+            except Exception as error:
+                if first_use.is_out_of_memory(error):
+                    raise
+                self.verdicts.demote(backend, kernel, call, f"it raised while serving a call: {describe(error)}")
+                self.choices.clear()
+                # Kernels leave their inputs alone, so the next one can start again.
+                return self.runner_for(call, forced)(call)
+
+        return run
+
+
+DISPATCHER = Dispatcher()
+choose, runner_for, forget_choices = DISPATCHER.plan, DISPATCHER.runner_for, DISPATCHER.choices.clear
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=DISPATCHER.unlock)
 
 
 def _stepping_aside_in_capture(runner: Runner, first_call: Call, forced: str) -> Runner:
     fw, device = first_call.fw, first_call.fw.device(lead_tensor(first_call))
-    return lambda call: (choose(call, forced)[1] if fw.is_capturing(device) else runner)(call)
+    return lambda call: (choose(call, forced).runner if fw.is_capturing(device) else runner)(call)
 
 
 def _forcing_primitives(runner: Runner, backend: str) -> Runner:
@@ -236,8 +283,3 @@ def _forcing_primitives(runner: Runner, backend: str) -> Runner:
 def run_primitive(call: Call) -> Any:
     """Dispatch `call` from inside a kernel. If that kernel's backend was forced, so is this call's."""
     return runner_for(call, _enclosing_backend.get())(call)
-
-
-def forget_choices() -> None:
-    with _lock:
-        _runners.clear()

@@ -1,25 +1,27 @@
 """Checks a kernel of an untrusted backend before it serves a call, and remembers the verdict.
 
-Each variant of a call is judged alone, so a kernel that is wrong for int8 still serves bf16. The caller holds
-dispatch's lock.
+Each variant of a call is judged alone, so a kernel that is wrong for int8 still serves bf16.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
 from moe_hal._base.errors import KernelUnavailable, describe, warn_once
 from moe_hal._contract import Call, ExpertWeights, lead_tensor
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
 from moe_hal._frameworks import Tensor
+from moe_hal._reference.probe import disagreement, probes_like
 
 # These reasons hold only for now, so a choice that rests on one must not be cached.
 CAPTURING = "it has not had its first-use check, which cannot run during graph capture; make this call once before"
 BEING_CHECKED = "its first-use check is under way"
 
-# Why a variant is demoted, or None if it passed.
-_verdicts: dict[Hashable, str | None] = {}
+# The variants whose check this thread is in, for a kernel that calls its own op.
+_being_checked: ContextVar[tuple[Hashable, ...]] = ContextVar("moe_hal_being_checked", default=())
 
 
 def variant_of(backend: Backend, kernel: Kernel, call: Call) -> Hashable:
@@ -44,41 +46,51 @@ def runner_of(kernel: Kernel, call: Call) -> Runner:
     return runner
 
 
-def _try_probe(kernel: Kernel, call: Call) -> str | None:
-    from moe_hal._reference.probe import disagreement, probes_like  # only a vendor's platform needs the reference
-
+def _try_probe(kernel: Kernel, call: Call, turn: AbstractContextManager[object]) -> str | None:
     objection = None
     for probe in probes_like(call):
-        objection = kernel.objection(probe)
-        if objection is None:
-            difference = disagreement(runner_of(kernel, probe), probe)
+        with turn:
+            objection = kernel.objection(probe)
+            runner = runner_of(kernel, probe) if objection is None else None
+        if runner is not None:
+            difference = disagreement(runner, probe)
             return None if difference is None else f"it failed its first-use check: {difference}"
     return f"it cannot have its first-use check, because it objects to a small input: {objection}"
 
 
-def check(backend: Backend, kernel: Kernel, call: Call) -> str | None:
-    """Why `kernel` may not serve `call`, or None. Raises `KernelUnavailable` if the kernel is missing."""
-    variant = variant_of(backend, kernel, call)
-    if variant in _verdicts:
-        return _verdicts[variant]
-    _verdicts[variant] = BEING_CHECKED  # for a kernel that calls its own op
-    try:
-        runner_of(kernel, call)  # a missing kernel shows here, before any probe is built
-        if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
-            return CAPTURING
-        reason = _try_probe(kernel, call)
-    except Exception as error:
-        if isinstance(error, KernelUnavailable) or is_out_of_memory(error):
-            raise
-        reason = f"it raised in its first-use check: {describe(error)}"
-    finally:
-        del _verdicts[variant]
-    _verdicts[variant] = reason
-    return reason
+class Verdicts:
+    """Why each variant is demoted, or None if it passed."""
 
+    def __init__(self) -> None:
+        self._of_variant: dict[Hashable, str | None] = {}
 
-def demote(backend: Backend, kernel: Kernel, call: Call, reason: str) -> None:
-    _verdicts[variant_of(backend, kernel, call)] = reason
+    def check(self, backend: Backend, kernel: Kernel, call: Call, turn: AbstractContextManager[object]) -> str | None:
+        """Why `kernel` may not serve `call`, or None. Raises `KernelUnavailable` if the kernel is missing.
+
+        `turn` is held while the kernel is asked or prepared, but not while it runs, when it may call other backends.
+        """
+        variant = variant_of(backend, kernel, call)
+        if variant in self._of_variant:
+            return self._of_variant[variant]
+        if variant in _being_checked.get():
+            return BEING_CHECKED
+        token = _being_checked.set((*_being_checked.get(), variant))
+        try:
+            with turn:
+                runner_of(kernel, call)  # a missing kernel shows here, before any probe is built
+            if call.fw.is_capturing(call.fw.device(lead_tensor(call))):
+                return CAPTURING
+            reason = _try_probe(kernel, call, turn)
+        except Exception as error:
+            if isinstance(error, KernelUnavailable) or is_out_of_memory(error):
+                raise
+            reason = f"it raised in its first-use check: {describe(error)}"
+        finally:
+            _being_checked.reset(token)
+        return self._of_variant.setdefault(variant, reason)
+
+    def demote(self, backend: Backend, kernel: Kernel, call: Call, reason: str) -> None:
+        self._of_variant[variant_of(backend, kernel, call)] = reason
 
 
 def warn_of_demotion(backend: Backend, kernel: Kernel, reason: str) -> None:
@@ -90,7 +102,3 @@ def warn_of_demotion(backend: Backend, kernel: Kernel, reason: str) -> None:
 def is_out_of_memory(error: Exception) -> bool:
     """That is no fault of the kernel's, and engines provoke it on purpose when they size their batches."""
     return isinstance(error, MemoryError) or "out of memory" in str(error).lower()
-
-
-def forget_verdicts() -> None:
-    _verdicts.clear()

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 
 from moe_hal._contract import ExpertsCall
 from moe_hal._dispatch.backend import Runner
-from moe_hal._frameworks import Tensor
-from moe_hal._frameworks.storage import byte_span, share_elements
+from moe_hal._frameworks import Framework, Tensor
+from moe_hal._frameworks.storage import byte_span, is_read_only, share_elements
+
+
+def _too_near(fw: Framework, out: Tensor, inputs: Sequence[Tensor]) -> list[range]:
+    """For each input, the distances from the address of `out` at which its own would make their spans meet."""
+    own, spans = byte_span(fw, out), [byte_span(fw, tensor) for tensor in inputs]
+    return [range(own.start - span.stop + 1, own.stop - span.start) if own and span else range(0) for span in spans]
 
 
 def filling_out(runner: Runner, first_call: ExpertsCall) -> Runner:
@@ -17,18 +24,20 @@ def filling_out(runner: Runner, first_call: ExpertsCall) -> Runner:
     """
     fw = first_call.fw
     paths = ["x", "routing_weights", "ids", *(f"weights.{name}" for name in first_call.weights.tensors())]
-    inputs_of, own = operator.attrgetter(*paths), byte_span(fw, first_call.out)
-    # For each input, the distances from the address of `out` at which its own would make their spans meet.
-    spans = [byte_span(fw, tensor) for tensor in inputs_of(first_call)]
-    too_near = [range(own.start - span.stop + 1, own.stop - span.start) if own and span else () for span in spans]
+    inputs_of = operator.attrgetter(*paths)
+    latest: tuple[int, list[range]] = -1, []  # spans follow the token count, which the layers of one step share
 
     def run(call: ExpertsCall) -> Tensor:
-        out = call.out
+        nonlocal latest
+        out, inputs, (tokens, too_near) = call.out, inputs_of(call), latest
         assert out is not None
-        if fw.name == "numpy" and not out.flags.writeable:
+        if is_read_only(out):
             raise ValueError("out is read-only; expected a writable array")
+        if out.shape[0] != tokens:
+            too_near = _too_near(fw, out, inputs)
+            latest = out.shape[0], too_near
         address = fw.pointer(out)
-        for path, tensor, distances in zip(paths, inputs_of(call), too_near, strict=True):
+        for path, tensor, distances in zip(paths, inputs, too_near, strict=True):
             if fw.pointer(tensor) - address in distances and share_elements(fw, out, tensor):
                 raise ValueError(f"out overlaps {path.removeprefix('weights.')}; expected separate memory")
         result = runner(call)

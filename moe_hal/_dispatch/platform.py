@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from types import ModuleType
-from typing import cast
 
 from moe_hal._base.errors import describe, warn_once
-from moe_hal._dispatch.registry import backends, record_failure
+from moe_hal._dispatch.registry import REGISTRY, backends
 from moe_hal._frameworks import CPU, Device, Framework, Tensor, framework_named, framework_of, installed_frameworks
+from moe_hal._frameworks.hardware import hardware_of as hardware_of
+from moe_hal._frameworks.hardware import made_current as made_current
 
 
 @dataclass(frozen=True)
@@ -42,34 +39,20 @@ class Platform:
         return self.name == "cpu"
 
 
-@functools.cache
-def _devices_module(fw: Framework) -> ModuleType:
-    return importlib.import_module(f"moe_hal._frameworks.{fw.name}_devices")
-
-
-def hardware_of(fw: Framework, device: Device) -> str:
-    """What is behind a device, whatever it poses as.
-
-    That is "nvidia", "rocm" (AMD or Hygon), "kunlunxin", "gaudi", "intel_gpu", "metax" or "iluvatar", or else
-    the device's own kind, such as "cpu" or "npu".
-    """
-    return device.kind if fw.name == "numpy" else str(_devices_module(fw).hardware(device))
-
-
-def made_current(fw: Framework, device: Device) -> AbstractContextManager[object]:
-    """A context in which `device` is the framework's current one. Vendors' ops tend to assume that it is."""
-    return nullcontext() if device == CPU else cast(AbstractContextManager[object], _devices_module(fw).guard(device))
-
-
-@functools.cache
-def platform_of_device(fw: Framework, device: Device) -> Platform:
+def _detect(fw: Framework, device: Device) -> str:
     for backend in backends().values():
         try:
             if backend.detect is not None and backend.detect(fw, device):
-                return Platform(backend.name)
+                return backend.name
         except Exception as error:  # one broken backend must not take the others with it
-            record_failure(backend.name, error)
-    return Platform(hardware_of(fw, device))
+            REGISTRY.record_failure(backend.name, error)
+    return hardware_of(fw, device)
+
+
+def platform_of_device(fw: Framework, device: Device) -> Platform:
+    if (fw, device) not in REGISTRY.platforms:
+        REGISTRY.platforms[fw, device] = _detect(fw, device)
+    return Platform(REGISTRY.platforms[fw, device])
 
 
 def platform_of(tensor: Tensor) -> Platform:
@@ -78,8 +61,7 @@ def platform_of(tensor: Tensor) -> Platform:
     return platform_of_device(fw, fw.device(tensor))
 
 
-# Why an installed framework cannot be used, by name.
-framework_errors: dict[str, str] = {}
+framework_errors = REGISTRY.framework_errors
 
 
 def _accelerators(names: Iterable[str]) -> Iterable[tuple[Framework, Device]]:

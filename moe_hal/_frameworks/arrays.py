@@ -88,6 +88,9 @@ class ArrayOps(ABC):
 
     # Ordering
 
+    # Whether `argsort` on a GPU can make the host wait for it.
+    argsort_may_wait = False
+
     @abstractmethod
     def cumsum(self, tensor: Tensor) -> Tensor:
         """Of int32, as int32, along the last axis."""

@@ -104,6 +104,7 @@ class PaddleFramework(Framework):
     name = "paddle"
     version = str(paddle.__version__)
     tensor_type = paddle.Tensor
+    argsort_may_wait = True
 
     device = staticmethod(paddle_devices.device_of)
     has_kernel = staticmethod(paddle_devices.has_kernel)

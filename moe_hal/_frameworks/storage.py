@@ -61,6 +61,10 @@ def distinct_rows(fw: Framework, matrix: Tensor) -> int:
     return int(across // common) if columns > 1 and down // common < columns else sys.maxsize
 
 
+def is_read_only(tensor: Tensor) -> bool:
+    return isinstance(tensor, np.ndarray) and not tensor.flags.writeable
+
+
 def byte_span(fw: Framework, tensor: Tensor) -> range:
     """The bytes from a tensor's lowest element to its highest, counted from its address."""
     if 0 in tensor.shape:
@@ -85,4 +89,6 @@ def _addresses(fw: Framework, tensor: Tensor) -> Any:
 
 def share_elements(fw: Framework, first: Tensor, second: Tensor) -> bool:
     """For tensors whose spans meet. They can still be disjoint, like two halves of each row."""
+    if not (fw.has_address(first) and fw.has_address(second)):
+        return False
     return bool(np.may_share_memory(_addresses(fw, first), _addresses(fw, second), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]

@@ -2,19 +2,13 @@
 
 import pytest
 
-from moe_hal._base import errors
-from moe_hal._dispatch import dispatcher, first_use, registry
-from moe_hal._dispatch import platform as _platform
+from moe_hal._dispatch import dispatcher, registry
 from moe_hal._kit import vendor as _vendor
 
 
 def forget_everything():
-    for cached in (registry.backends, registry.kernels_of, _platform.platform_of_device, _vendor._import):
-        cached.cache_clear()
-    for record in (registry.load_errors, _platform.framework_errors, errors._warned):
-        record.clear()
-    first_use.forget_verdicts()
-    dispatcher.forget_choices()
+    dispatcher.DISPATCHER.reset()
+    _vendor._import.cache_clear()
 
 
 @pytest.fixture(autouse=True)

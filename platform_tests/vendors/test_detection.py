@@ -86,7 +86,7 @@ def test_platform_with_and_without_its_backend(monkeypatch, make, kind, build, p
 
     others = {name: backend for name, backend in registry.backends().items() if name != platform}
     monkeypatch.setattr(_platform, "backends", lambda: others)
-    platform_of_device.cache_clear()
+    registry.REGISTRY.platforms.clear()
     assert platform_of_device(fw, Device(kind)).name == hardware
 
 

@@ -5,18 +5,21 @@ import json
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import moe_hal as mh
+from moe_hal import _ops
 from moe_hal._base.errors import KernelFailedError
 from moe_hal._cli import main
-from moe_hal._dispatch import dispatcher, registry
+from moe_hal._contract import OPS
+from moe_hal._dispatch import choices, dispatcher, registry
 from moe_hal._frameworks import framework_named
-from moe_hal.plugin import Backend, Kernel, KernelUnavailable
+from moe_hal.plugin import Backend, Kernel, KernelUnavailable, any_count
 from moe_hal.testing import random_routing, random_weights
 
 pytestmark = pytest.mark.filterwarnings("error::moe_hal.FallbackWarning")
@@ -79,16 +82,190 @@ def test_forcing_reaches_the_primitives_inside_experts(add_backends):
     assert not mh.experts(*layer).any() and rows
 
 
-def test_choice_is_made_once_per_signature_and_the_cache_is_bounded(add_backends, monkeypatch):
+def asking(asked, name="kernel", answer=lambda call: None, **fields):
+    """A kernel that notes the count of each call that it is asked about."""
+    return answering(name, objection=lambda call: asked.append(len(call.x)) or answer(call), **fields)
+
+
+def rows(count):
+    return np.ones((count, 8), np.float32)
+
+
+def test_kernel_without_a_token_range_is_asked_once_for_each_count(add_backends):
     asked = []
-    add_backends(backend("acme", answering("kernel", objection=lambda call: asked.append(call.x.shape))))
+    add_backends(backend("acme", asking(asked)))
     for x in (X, X.copy(), X[:2], X):
         mh.swiglu(x)
-    assert asked == [(3, 8), (2, 8)]
-    monkeypatch.setattr(dispatcher, "_MAX_SIGNATURES", 4)
-    for rows in range(1, 20):
-        mh.swiglu(np.ones((rows, 8), np.float32))
-        assert len(dispatcher._runners) <= 4
+    assert asked == [3, 2]
+
+
+def test_choice_holds_for_the_counts_that_every_kernel_asked_allows(add_backends):
+    asked = []
+    small = answering(
+        "small",
+        objection=lambda call: "too many rows" if len(call.x) > 16 else None,
+        token_range=lambda call: range(17) if len(call.x) <= 16 else range(17, 1 << 40),
+    )
+    tiled = asking(asked, "tiled", token_range=lambda call: range(64) if len(call.x) < 64 else range(64, 1 << 40))
+    add_backends(backend("acme", answering("unlisted", activations=("gelu",)), small, tiled))
+    counts = [20, 63, 17, 16, 2, 64, 999, 1, 40]
+    assert [mh.swiglu(rows(count)) for count in counts] == ["small" if count <= 16 else "tiled" for count in counts]
+    assert asked == [20, 64]
+
+
+def test_no_token_and_one_token_are_planned_apart(add_backends):
+    asked = []
+    add_backends(backend("acme", asking(asked, token_range=any_count)))
+    results = [mh.swiglu(rows(count)) for count in (5, 0, 1, 2, 1, 900)]
+    assert asked == [5, 0, 1] and results[1].shape == (0, 4)
+
+
+def test_kernel_is_not_asked_about_what_it_does_not_list(add_backends):
+    def never(call):
+        pytest.fail("the kernel was asked")
+
+    fields = {"run": never, "objection": never, "formats": ("dense",), "scorings": ("softmax",)}
+    add_backends(backend("acme", Kernel("experts", "a", **fields), Kernel("route", "b", **fields)))
+    explanation = mh.explain(mh.experts, X, random_routing(3, 4, 2), random_weights(4, 8, 8, quantization="int8"))
+    assert explanation.rejected["acme:a"] == "it takes formats dense, not int8"
+    assert "not sigmoid" in mh.explain(mh.route, X, mh.RouterConfig(2, "sigmoid")).rejected["acme:b"]
+    with pytest.raises(TypeError, match="expected a tuple of names"):
+        answering("loose", formats="int8_grouped")
+
+
+def test_kernel_may_ask_to_run_only_when_forced(add_backends):
+    add_backends(backend("acme", answering("leaky", only_if_forced="it leaks"), answering("plain")))
+    assert (mh.swiglu(X), mh.swiglu(X, backend="acme")) == ("plain", "leaky")
+
+
+def _counted_calls(target):
+    """For each op, a function of its tensors' first sizes, and how many of those must agree."""
+    weights, config = target.weights(random_weights(4, 8, 8)), mh.RouterConfig(2)
+
+    def floats(count, width=8):
+        return target.tensor(np.ones((count, width), np.float32))
+
+    def ids(count):
+        return target.tensor(np.zeros((count, 2), np.int32))
+
+    return [
+        (lambda a, b: mh.route(floats(a), config, replay_ids=ids(b), backend="composite"), 2),
+        (lambda a, b: _ops.select(floats(a), floats(b), config, backend="composite"), 2),
+        (lambda a, b: mh.permute(floats(a), ids(b), 4, backend="composite"), 2),
+        (lambda a, b: mh.swiglu(floats(a), floats(b, 1), backend="composite"), 2),
+        (lambda a, b: mh.unpermute(floats(2 * a), ids(a), floats(b, 2), backend="composite"), 2),
+        (
+            lambda a, b, c, d: mh.experts(
+                floats(a), (floats(b, 2), ids(c)), weights, out=floats(d), backend="composite"
+            ),
+            4,
+        ),
+    ]
+
+
+def test_counts_that_disagree_are_caught_once_a_range_is_planned(target, monkeypatch):
+    for run, tensors in _counted_calls(target):
+        run(*[5] * tensors)
+        with monkeypatch.context() as patch:
+            patch.setattr(dispatcher, "choose", lambda call, forced: pytest.fail("a new count was planned"))
+            run(*[7] * tensors)
+        for odd in range(tensors):
+            with pytest.raises(ValueError, match="has shape"):
+                run(*[6 if index == odd else 5 for index in range(tensors)])
+
+
+def test_limits_are_caught_once_a_range_is_planned(add_backends):
+    add_backends(backend("acme", *(Kernel(op, "k", lambda call: "ran", token_range=any_count) for op in OPS)))
+    weights = random_weights(4, 8, 8)
+
+    def repeated(count, width, dtype="float32"):
+        return np.broadcast_to(np.zeros((1, width), dtype), (count, width))
+
+    for run, most in (
+        (lambda n: mh.route(repeated(n, 8), mh.RouterConfig(4)), 2**28),
+        (lambda n: mh.permute(repeated(n, 8), repeated(n, 2, "int32"), 4, 128), 2**29 - 191),
+        (lambda n: mh.grouped_gemm(repeated(n, 8), weights.down, np.zeros(5, np.int32)), 2**30),
+        (lambda n: mh.swiglu(repeated(n, 8)), 2**30),
+        (lambda n: mh.unpermute(X, repeated(n, 2, "int32")), 2**29),
+        (lambda n: mh.unpermute(repeated(2 * n, 8), repeated(n, 2, "int32")), 2**29),
+        (lambda n: mh.experts(repeated(n, 8), (repeated(n, 2), repeated(n, 2, "int32")), weights), 2**29),
+    ):
+        assert run(5) == run(most) == "ran"
+        with pytest.raises(ValueError, match="expected 0 to 1073741824"):
+            run(most + 1)
+
+
+def test_overlaps_of_out_follow_the_count():
+    weights, memory = random_weights(4, 8, 8), np.ones((40, 8), np.float32)
+
+    def run(count, out):
+        return mh.experts(memory[:count], random_routing(count, 4, 2), weights, out=out, backend="composite")
+
+    run(4, memory[10:14])
+    run(10, memory[10:20])
+    with pytest.raises(ValueError, match="out overlaps x"):
+        run(11, memory[10:21])
+    columns = np.ones(64, np.float32)
+    run(3, np.lib.stride_tricks.as_strided(columns, (3, 8), (4, 16)))
+    run(4, np.lib.stride_tricks.as_strided(columns, (4, 8), (4, 16)))
+    with pytest.raises(ValueError, match="overlaps itself"):
+        run(5, np.lib.stride_tricks.as_strided(columns, (5, 8), (4, 16)))
+
+
+def test_the_least_recently_used_choice_is_evicted(add_backends, monkeypatch):
+    asked = []
+    add_backends(backend("acme", asking(asked)))
+    monkeypatch.setattr(choices, "MAX_CHOICES", 4)
+    for count in range(2, 20):
+        mh.swiglu(rows(1))
+        mh.swiglu(rows(count))
+        assert len(dispatcher.DISPATCHER.choices) <= 4
+    for count in (19, 18, 17, 16):
+        mh.swiglu(rows(count))
+    assert asked == [*range(1, 20), 16]
+
+
+@pytest.mark.parametrize("thread_safe", [True, False])
+def test_a_compile_holds_up_only_its_own_backend_and_only_if_that_is_not_thread_safe(add_backends, thread_safe):
+    compiling, finish = threading.Event(), threading.Event()
+
+    def prepare(call):
+        if len(call.x) == 9:
+            compiling.set()
+            assert finish.wait(60)
+        return lambda call: "ready"
+
+    add_backends(backend("acme", Kernel("swiglu", "slow", prepare=prepare), thread_safe=thread_safe))
+    mh.swiglu(X)
+    with ThreadPoolExecutor(2) as pool:
+        slow = pool.submit(mh.swiglu, rows(9))
+        try:
+            assert compiling.wait(60)
+            assert pool.submit(mh.swiglu, X).result(30) == "ready"
+            assert pool.submit(mh.swiglu, rows(4), backend="composite").result(30).shape == (4, 4)
+            unplanned = pool.submit(mh.swiglu, rows(4))
+            assert bool(wait([unplanned], 30 if thread_safe else 0.1).done) is thread_safe
+        finally:
+            finish.set()
+    assert slow.result() == unplanned.result() == "ready"
+
+
+@pytest.mark.parametrize("passing", [True, False])
+def test_kernel_whose_trouble_may_pass_is_asked_again(add_backends, monkeypatch, passing):
+    errors, now = [KernelUnavailable("busy", passing=passing)] * 2, [0.0]
+
+    def prepare(call):
+        if errors:
+            raise errors.pop()
+        return lambda call: "built"
+
+    add_backends(backend("acme", Kernel("swiglu", "built", prepare=prepare), answering("plain")))
+    monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    seen = []
+    with pytest.warns(mh.FallbackWarning, match="busy"):
+        for now[0] in (0, 1, 6, 7, 12, 13):
+            seen.append(mh.swiglu(X))
+    assert seen == ["plain"] * 4 + ["built" if passing else "plain"] * 2
 
 
 def test_cache_keeps_no_tensor_alive():
