@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_hal._contract import ExpertWeights, RouterConfig, Routing, logits_of
+from moe_hal._contract.parallel import InStep, takes_capacity
 from moe_hal._dispatch.platform import platform_of
 from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import INDICES, Framework, Tensor
@@ -142,16 +143,25 @@ class LayerForward:
         return outside_paddle_graph(self._forward, x, replay_ids, record, capacity)
 
     def _forward(self, x: Tensor, replay_ids: Tensor | None, record: Any, capacity: int | None) -> Tensor:
-        fw, parallel = adapter_for(x, "x"), self.parallel
-        if capacity is not None and not hasattr(parallel, "local_experts"):
-            raise ValueError(f"capacity is {capacity!r}, but the layer is not expert-parallel; expected None")
-        rows = self._rows(fw, x)
-        routing = self._route(fw, self._choose, rows, replay_ids)
-        if record is not None:
-            _record_ids(fw, record, routing.ids, self.router_weight.shape[0])
+        parallel = self.parallel
+        is_in_step = parallel is not None and isinstance(parallel, InStep)
+        try:
+            fw = adapter_for(x, "x")
+            if capacity is not None and not takes_capacity(parallel):
+                raise ValueError(f"capacity is {capacity!r}, but the layer is not expert-parallel; expected None")
+            rows = self._rows(fw, x)
+            routing = self._route(fw, self._choose, rows, replay_ids)
+            if record is not None:
+                _record_ids(fw, record, routing.ids, self.router_weight.shape[0])
+        except Exception as problem:
+            if is_in_step:
+                parallel._refuse(problem, x, capacity)
+            raise
 
         options: dict[str, Any] = {"batch_invariant": self.batch_invariant, "backend": self.backend}
         run = experts if parallel is None else parallel.experts
+        if is_in_step:
+            run = functools.partial(parallel._serve, self.router_weight)
         exchange = {} if capacity is None else {"capacity": capacity}
         y = run(rows, routing, self.weights, weight_at=self.weight_at, **options, **exchange)  # type: ignore[arg-type]
         shared = self.shared

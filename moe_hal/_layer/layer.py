@@ -10,6 +10,7 @@ from typing import Any
 
 from moe_hal._base.validate import check_choice
 from moe_hal._contract import WEIGHT_AT, ExpertWeights, RouterConfig, check_grouping
+from moe_hal._contract.parallel import SplitByExpert, check_parallel, held_experts
 from moe_hal._formats import WEIGHT_DTYPES
 from moe_hal._frameworks import FLOATS, Device, Framework, Tensor, framework_named, framework_of
 from moe_hal._frameworks.checks import check_tensor
@@ -87,9 +88,9 @@ class MoELayer(LayerForward):
 
         fw = framework_named(framework)
         place, dtype = device_named(fw, device), None if dtype is None else float_dtype_named(dtype)
-        _check_parallel(parallel)
+        check_parallel(parallel)
         loaded = load_layer(ModelFiles(folder_or_repo, revision), layer, dtype, parallel)
-        if parallel is not None and not hasattr(parallel, "local_experts"):
+        if parallel is not None and not isinstance(parallel, SplitByExpert):
             loaded["weights"] = parallel.shard(loaded["weights"])
         placed = {name: moved_to(fw, place, value) for name, value in loaded.items()}
         return cls(**placed, parallel=parallel, batch_invariant=batch_invariant, backend=backend)
@@ -112,11 +113,6 @@ def moved_to(fw: Framework, device: Device, value: Any) -> Any:
     return fw.from_numpy(value, device) if isinstance(value, framework_named("numpy").tensor_type) else value
 
 
-def _check_parallel(parallel: Any) -> None:
-    if parallel is not None and not (hasattr(parallel, "experts") and hasattr(parallel, "shard")):
-        raise TypeError(f"parallel is a {type(parallel).__name__}; expected an ExpertParallel or a TensorParallel")
-
-
 def _check_experts(name: str, weights: Any, count: int, router_weight: Tensor) -> None:
     if not isinstance(weights, ExpertWeights):
         raise TypeError(f"{name} is a {type(weights).__name__}; expected an ExpertWeights")
@@ -137,10 +133,8 @@ def _check_layer(layer: MoELayer) -> None:
     check_choice("weight_at", layer.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", layer.batch_invariant, (True, False))
 
-    _check_parallel(layer.parallel)
-    if getattr(layer.parallel, "num_experts", total) != total:
-        raise ValueError(f"parallel has {layer.parallel.num_experts} experts; expected the router's {total}")
-    local = len(getattr(layer.parallel, "local_experts", range(total)))
+    check_parallel(layer.parallel)
+    local = len(held_experts(layer.parallel, total, "the router's"))
     if local or layer.weights is not None:
         _check_experts("weights", layer.weights, local, layer.router_weight)
     if layer.shared is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_hal._contract.parallel import held_experts
 from moe_hal._frameworks import Tensor
 from moe_hal._models.block import Block
 from moe_hal._models.checkpoint import Checkpoint
@@ -105,9 +106,7 @@ def load_layer(files: ModelFiles, layer: int, dtype: str | None, parallel: Any) 
     config = config_of_layer(config, layer)
     settings, quantization = settings_of(family, config, layer), read_quantization(config, files)
     total = settings.experts
-    wanted = getattr(parallel, "local_experts", range(total))
-    if getattr(parallel, "num_experts", total) != total:
-        raise ValueError(f"parallel has {parallel.num_experts} experts; expected the model's {total}")
+    wanted = held_experts(parallel, total, "the model's")
 
     block = _find_block(Checkpoint(files, config), family, prefixes)
     module = block.first(family.blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_hal._contract import Routing
@@ -15,11 +16,23 @@ MAX_TOKENS = 1 << 24
 
 
 class Handle(NamedTuple):
-    """The way back: rows per rank in each direction, and `row_of` [T,ranks] among the rows that were sent."""
+    """The way back.
 
-    sent: list[int]
-    received: list[int]
+    Attributes:
+        sent, received: Rows per rank in each direction, and `longest` the most between any two ranks.
+        row_of: [T,ranks], among the rows that were sent.
+        is_sound: For `poisoned`, if the ranks' calls were compared on the device.
+        maker, turn: The object that dispatched, and how many dispatches it had made by then.
+    """
+
+    sent: Sequence[int]
+    received: Sequence[int]
     row_of: Tensor
+    longest: int
+    capacity: int | None = None
+    is_sound: Tensor | None = None
+    maker: object = None
+    turn: int = 0
 
 
 class Dispatched(NamedTuple):
@@ -42,6 +55,14 @@ class ExactPlan(NamedTuple):
 
     tokens: Tensor
     counts: Tensor
+    row_of: Tensor
+
+
+class FixedPlan(NamedTuple):
+    """This rank's block of rows and of packed routing, and `row_of` [T,ranks]."""
+
+    rows: Tensor
+    packed: Tensor
     row_of: Tensor
 
 
@@ -77,7 +98,7 @@ def plan_exact(fw: Framework, owners: Tensor, num_ranks: int) -> ExactPlan:
 
 
 def exchange_exact(
-    group: Group, x: Tensor, routing: Routing, plan: ExactPlan, counts: list[list[int]], own_slots: range
+    group: Group, x: Tensor, routing: Routing, plan: ExactPlan, counts: Sequence[Sequence[int]], own_slots: range
 ) -> Dispatched:
     """`routing` holds physical slots, and `counts[a][b]` rows go from rank a to rank b."""
     fw = framework_of(x)
@@ -87,27 +108,29 @@ def exchange_exact(
         outgoing = fw.take(x, tokens), fw.take(_pack(fw, routing), tokens)
     else:
         outgoing = fw.empty((0, x.shape[1]), fw.dtype(x), x), fw.empty((0, 2 * routing.ids.shape[1]), "float32", x)
-    rows, packed = (group.all_to_all(part, sent, received) for part in outgoing)
-    return Dispatched(rows, _unpack(fw, packed, own_slots), Handle(sent, received, plan.row_of))
+    longest = max(map(max, counts))
+    rows, packed = (group.all_to_all(part, sent, received, longest) for part in outgoing)
+    return Dispatched(rows, _unpack(fw, packed, own_slots), Handle(sent, received, plan.row_of, longest))
 
 
-def exchange_fixed(
-    group: Group, x: Tensor, routing: Routing, owners: Tensor, capacity: int, own_slots: range
-) -> Dispatched:
+def plan_fixed(x: Tensor, routing: Routing, owners: Tensor, capacity: int, num_ranks: int) -> FixedPlan:
     """Token t keeps row t of a block of `capacity` rows. So every rank gets the same block, and none can overflow."""
     fw = framework_of(x)
     (tokens, hidden), top_k = x.shape, routing.ids.shape[1]
     if tokens == 0:
-        outgoing = [fw.zeros((capacity, hidden), fw.dtype(x), x), fw.zeros((capacity, 2 * top_k), "float32", x)]
-        row_of = fw.zeros((0, group.size), "int32", x)
-    else:
-        outgoing = [_pad(fw, part, capacity) for part in (x, _pack(fw, routing))]
-        ranks = fw.arange(group.size, x)
-        places = fw.arange(tokens, x).reshape([-1, 1]) + ranks.reshape([1, -1]) * capacity
-        row_of = fw.where(_is_wanted(fw, owners, ranks), places, -1)
-    rows, packed = (group.all_gather(part) for part in outgoing)
-    blocks = [capacity] * group.size
-    return Dispatched(rows, _unpack(fw, packed, own_slots), Handle(blocks, blocks, row_of))
+        blocks = fw.zeros((capacity, hidden), fw.dtype(x), x), fw.zeros((capacity, 2 * top_k), "float32", x)
+        return FixedPlan(*blocks, fw.zeros((0, num_ranks), "int32", x))
+    ranks = fw.arange(num_ranks, x)
+    places = fw.arange(tokens, x).reshape([-1, 1]) + ranks.reshape([1, -1]) * capacity
+    row_of = fw.where(_is_wanted(fw, owners, ranks), places, -1)
+    return FixedPlan(_pad(fw, x, capacity), _pad(fw, _pack(fw, routing), capacity), row_of)
+
+
+def exchange_fixed(group: Group, plan: FixedPlan, own_slots: range) -> Dispatched:
+    rows, packed = group.all_gather(plan.rows), group.all_gather(plan.packed)
+    capacity = plan.rows.shape[0]
+    handle = Handle([capacity] * group.size, [capacity] * group.size, plan.row_of, capacity, capacity)
+    return Dispatched(rows, _unpack(framework_of(rows), packed, own_slots), handle)
 
 
 def _pad(fw: Framework, rows: Tensor, count: int) -> Tensor:
@@ -117,4 +140,5 @@ def _pad(fw: Framework, rows: Tensor, count: int) -> Tensor:
 
 def bring_back(group: Group, y: Tensor, handle: Handle) -> Tensor:
     """Return each row of `y` to its token's rank, and sum a token's rows in fp32, in rank order."""
-    return unpermute(group.all_to_all(y, handle.received, handle.sent), handle.row_of, backend=ANY_BACKEND)
+    returned = group.all_to_all(y, handle.received, handle.sent, handle.longest)
+    return unpermute(returned, handle.row_of, backend=ANY_BACKEND)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -30,8 +31,13 @@ def _sources(old: Placement, new: Placement) -> list[list[int]]:
     return [[source(rank, expert) for expert in new.experts_of(rank)] for rank in range(new.num_ranks)]
 
 
-def move_experts(group: Group, old: Placement, new: Placement, tensors: Sequence[Tensor]) -> None:
-    """Rewrite `tensors`, which have this rank's slots on their first axis, in place."""
+def move_experts(
+    group: Group, old: Placement, new: Placement, tensors: Sequence[Tensor], go_on: Callable[[Exception | None], None]
+) -> None:
+    """Rewrite `tensors`, which have this rank's slots on their first axis, in place.
+
+    `go_on` is called after each step with this rank's error, and raises if any rank had one.
+    """
     sources, held = _sources(old, new), old.experts_of(group.rank)
     outgoing = [
         [held.index(expert) for expert, source in zip(new.experts_of(rank), row, strict=True) if source == group.rank]
@@ -42,8 +48,22 @@ def move_experts(group: Group, old: Placement, new: Placement, tensors: Sequence
     receive = [sources[group.rank].count(rank) for rank in range(group.size)]
     # Experts arrive ordered by source, and then by slot.
     arrival_of_slot = np.argsort(np.argsort(sources[group.rank], kind="stable")).astype(np.int32)
+    longest = max(max(Counter(row).values()) for row in sources)
     for tensor in tensors:
         fw = framework_of(tensor)
         device = fw.device(tensor)
-        received = group.all_to_all(fw.take(fw.detach(tensor), fw.from_numpy(send_order, device)), send, receive)
-        fw.copy_into(tensor, fw.take(received, fw.from_numpy(arrival_of_slot, device)))
+        with _reported(go_on):
+            moving = fw.take(fw.detach(tensor), fw.from_numpy(send_order, device))
+        moving = group.all_to_all(moving, send, receive, longest)
+        with _reported(go_on):
+            fw.copy_into(tensor, fw.take(moving, fw.from_numpy(arrival_of_slot, device)))
+
+
+@contextlib.contextmanager
+def _reported(go_on: Callable[[Exception | None], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as problem:
+        go_on(problem)
+    else:
+        go_on(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ from moe_hal._frameworks.paddle_adapter import reinterpret
 from moe_hal.parallel._group import Group
 
 _FW = framework_named("paddle")
+# The first release whose BKCL is known to take unequal splits. Earlier ones take equal splits, or have no all-to-all.
+_BKCL_ALL_TO_ALL = (3, 3)
+_RELEASE = tuple(int(part) for part in re.findall(r"\d+", _FW.version)[:2])
 
 
 class PaddleGroup(Group):
@@ -24,7 +28,10 @@ class PaddleGroup(Group):
     def __init__(self, group: Any) -> None:
         self._group = group
         self.rank, self.size = group.rank, group.nranks
-        self._host_only = group.backend.lower() == "gloo"
+        self.key, backend = id(group), group.backend.lower()
+        self._host_only = backend == "gloo"
+        self._kinds = list(dict.fromkeys(device.kind for device in _FW.accelerators())) or ["cpu"]
+        self._lacks_all_to_all = backend == "bkcl" and _RELEASE < _BKCL_ALL_TO_ALL
 
     def _outgoing(self, rows: Tensor) -> Tensor:
         rows = _FW.contiguous(rows.detach())
@@ -40,44 +47,54 @@ class PaddleGroup(Group):
             received = received._copy_to(like.place, True)
         return received if received.dtype == like.dtype else reinterpret(received, like.dtype)
 
-    def all_gather_object(self, value: Any) -> list[Any]:
-        values: list[Any] = []
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
     def all_gather(self, rows: Tensor) -> Tensor:
         sent = self._outgoing(rows)
         received = _rows_like(sent, self.size * sent.shape[0])
         dist.stream.all_gather(received, sent, group=self._group)
         return self._incoming(received, rows)
 
-    def all_to_all(self, rows: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-        exchange = self._exchange_in_turns if self._host_only else self._exchange_at_once
-        return self._incoming(exchange(self._outgoing(rows), list(send), list(receive)), rows)
+    def all_to_all(self, rows: Tensor, send: Sequence[int], receive: Sequence[int], longest: int) -> Tensor:
+        if longest == 0:
+            return _rows_like(rows, 0)
+        sent = self._outgoing(rows)
+        if self._host_only:
+            received = self._exchange_in_turns(sent, send, receive)
+        elif self._lacks_all_to_all:
+            received = self._exchange_by_gathering(sent, send, receive, longest)
+        else:
+            received = self._exchange_at_once(sent, send, receive)
+        return self._incoming(received, rows)
 
     def all_reduce(self, values: Tensor) -> Tensor:
         total = self._outgoing(values)
         dist.all_reduce(total, group=self._group)
         return self._incoming(total, values)
 
-    def _exchange_at_once(self, sent: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        if sum(send) and sum(receive):
-            received = _rows_like(sent, sum(receive))
-            dist.alltoall_single(
-                out_tensor=received, in_tensor=sent, in_split_sizes=send, out_split_sizes=receive, group=self._group
-            )
-            return received
-        # An empty Paddle tensor has no memory to hand to a transport. A row sent to oneself keeps both
-        # tensors filled, and no other rank needs to know of it.
-        sent_before, received_before = sum(send[: self.rank]), sum(receive[: self.rank])
-        before, after = _split(sent, [sent_before, sum(send[self.rank :])])
-        padded = _join([_pad(before, sent_before + 1), after])
-        send[self.rank] = receive[self.rank] = 1
-        received = self._exchange_at_once(padded, send, receive)
-        before, _, after = _split(received, [received_before, 1, sum(receive[self.rank + 1 :])])
-        return _join([before, after])
+    def bits(self, matrix: Tensor) -> Tensor:
+        return reinterpret(_FW.contiguous(_FW.cast(matrix.detach(), "float32")), paddle.int32)
 
-    def _exchange_in_turns(self, sent: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def wrapping_sum(self, matrix: Tensor) -> Tensor:
+        return _FW.cast(paddle.sum(matrix, 1, keepdim=True), "int32")
+
+    def _exchange_at_once(self, sent: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        # Paddle cuts a slice for each peer. Under NCCL in 2.6, and on custom devices, an empty one throws. Both ends
+        # of a pair know its count, so an empty pair exchanges one row of padding.
+        if 0 in send:
+            sent = _join([block if block.shape[0] else _pad(block, 1) for block in _split(sent, send)])
+        outgoing, incoming = ([max(count, 1) for count in counts] for counts in (send, receive))
+        received = _rows_like(sent, sum(incoming))
+        dist.alltoall_single(
+            out_tensor=received, in_tensor=sent, in_split_sizes=outgoing, out_split_sizes=incoming, group=self._group
+        )
+        return _unpadded(_split(received, incoming), receive) if 0 in receive else received
+
+    def _exchange_by_gathering(self, sent: Tensor, send: Sequence[int], receive: Sequence[int], longest: int) -> Tensor:
+        """Every rank gets every block, padded to one size, and keeps its own."""
+        everything = self.all_gather(_join([_pad(block, longest) for block in _split(sent, send)]))
+        firsts = range(self.rank * longest, everything.shape[0], self.size * longest)
+        return _unpadded([everything[first : first + longest] for first in firsts], receive)
+
+    def _exchange_in_turns(self, sent: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
         """Paddle's gloo has no all-to-all, so each rank in turn scatters its blocks, padded to one size.
 
         Its send and recv will not do: they pair up only between ranks that have made equally many calls.
@@ -100,7 +117,7 @@ def _rows_like(like: Tensor, count: int) -> Tensor:
     return _FW.empty((count, *like.shape[1:]), _FW.dtype(like), like)
 
 
-def _split(rows: Tensor, counts: list[int]) -> list[Tensor]:
+def _split(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [rows[first:last] if first < last else _rows_like(rows, 0) for first, last in bounds]
 
@@ -108,6 +125,10 @@ def _split(rows: Tensor, counts: list[int]) -> list[Tensor]:
 def _join(parts: list[Tensor]) -> Tensor:
     filled = [part for part in parts if part.shape[0]]
     return paddle.concat(filled) if filled else parts[0]
+
+
+def _unpadded(blocks: list[Tensor], counts: Sequence[int]) -> Tensor:
+    return _join([_split(block, [count])[0] for block, count in zip(blocks, counts, strict=True)])
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:

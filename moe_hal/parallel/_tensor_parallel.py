@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_hal import _ops
-from moe_hal._base.validate import check_count
-from moe_hal._contract import ExpertWeights, check_call
+from moe_hal._base.validate import check_choice, check_count
+from moe_hal._contract import ExpertsCall, ExpertWeights
 from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import Tensor, framework_of
-from moe_hal.parallel._agreement import FirstCalls, facts_of_experts, facts_of_tokens
-from moe_hal.parallel._group import INVALID_INPUT, wrap_group
+from moe_hal.parallel._agreement import Step, facts_of_experts, facts_of_tokens, poisoned
+from moe_hal.parallel._group import Group, wrap_group
+from moe_hal.parallel._header import Plan, Sends
+from moe_hal.parallel._member import Member, uncompiled
 from moe_hal.parallel._placement import even_run
 from moe_hal.parallel._replicas import ANY_BACKEND
 
@@ -74,28 +76,43 @@ def shard_intermediate(weights: ExpertWeights, rank: int, num_ranks: int) -> Exp
     return dataclasses.replace(weights, **parts)
 
 
-class TensorParallel:
+# Primes. Remainders by the first keep a trace of every bit, and those by the second are exact in fp32.
+_SMALL_PRIME, _LARGE_PRIME = 65521, 8388593
+
+
+def _checksum(group: Group, call: ExpertsCall) -> Tensor:
+    """fp32 [1,1], from the bits of each live slot's token, id and weight, and from the slot's place."""
+    fw, ids = call.fw, call.ids
+    tokens = group.wrapping_sum(group.bits(call.x) % _SMALL_PRIME)
+    slots = group.bits(fw.cast(call.routing_weights, "float32")) % _SMALL_PRIME + fw.cast(ids, "int32") * 8191 + tokens
+    # A padding row may hold anything.
+    slots = fw.where((ids >= 0) & (ids < call.weights.num_experts), slots, 0).reshape([1, -1])
+    total = group.wrapping_sum(slots * (fw.arange(slots.shape[1], ids) * 2 + 1))
+    return fw.cast(total % _LARGE_PRIME, "float32")
+
+
+class TensorParallel(Member):
     """Splits every expert's intermediate size over the ranks of a process group, which all have the same tokens.
 
     `group` and `framework` are as for `ExpertParallel`.
+
+    Args:
+        compare_inputs: Whether each call checks that the ranks have the same `x` and routing, by a checksum.
     """
 
-    def __init__(self, group: Any = None, *, framework: str | None = None) -> None:
-        self._group = wrap_group(group, framework)
-        self._first_calls = FirstCalls(self._group)
-
-    @property
-    def rank(self) -> int:
-        return self._group.rank
-
-    @property
-    def num_ranks(self) -> int:
-        return self._group.size
+    def __init__(self, group: Any = None, *, framework: str | None = None, compare_inputs: bool = True) -> None:
+        super().__init__(wrap_group(group, framework))
+        check_choice("compare_inputs", compare_inputs, (True, False))
+        self._compare_inputs, self._has_run = compare_inputs, False
 
     def shard(self, weights: ExpertWeights) -> ExpertWeights:
         """This rank's `shard_intermediate`."""
-        return shard_intermediate(weights, self.rank, self.num_ranks)
+        part = shard_intermediate(weights, self.rank, self.num_ranks)
+        if self.num_ranks > 1:
+            self._step.layers.note_shard(weights.down, part.down)
+        return part
 
+    @uncompiled
     def experts(
         self,
         x: Tensor,
@@ -105,33 +122,49 @@ class TensorParallel:
         weight_at: str = "output",
         batch_invariant: bool = False,
         backend: str | None = None,
+        layer: str | int | None = None,
     ) -> Tensor:
         """`moe_hal.experts` on this rank's shard, summed over the ranks in fp32.
 
-        Every rank calls it with the same `x` and `routing`. After the first call nothing waits for the device.
+        Every rank calls it with the same `x` and `routing`. After a layer's first call nothing waits for the device.
+        The ranks know a layer by its tensors, or by the name in `layer`.
         """
         group = self._group
-        group.check_framework("x", x)
         try:
-            call = _ops._experts_call(x, routing, local_weights, weight_at, batch_invariant, None)
-            check_call(call)
-        except INVALID_INPUT as problem:
-            self._first_calls.check({}, problem, x)
-        facts = {**facts_of_tokens(x, call.ids), **facts_of_experts(call), "batch_invariant": batch_invariant}
-        facts["the number of experts"] = local_weights.num_experts
-        self._first_calls.check(facts, None, x, first_only={"the number of tokens": x.shape[0]})
-
-        y = _ops.experts(
-            x, routing, local_weights, weight_at=weight_at, batch_invariant=batch_invariant, backend=backend
-        )
-        fw, tokens = framework_of(x), x.shape[0]
+            group.check_tensor("x", x)
+            y = _ops.experts(
+                x, routing, local_weights, weight_at=weight_at, batch_invariant=batch_invariant, backend=backend
+            )
+            fw, tokens = framework_of(x), x.shape[0]
+            call = ExpertsCall(fw, x, routing[0], routing[1], local_weights, weight_at, batch_invariant)
+            step, terms = self._step_of(call, layer), y if batch_invariant else fw.cast(y, "float32")
+        except Exception as problem:
+            self._refuse(problem, x, None)
+        is_sound, self._has_run = self._step.join(step).is_sound, True
         if tokens == 0:
             return y
         if not batch_invariant:
-            return fw.cast(group.all_reduce(fw.cast(y, "float32")), fw.dtype(x))
+            return poisoned(fw.cast(group.all_reduce(terms), fw.dtype(x)), is_sound)
         # A transport's order of addition depends on a value's place in the batch.
         row_of = fw.transpose(fw.arange(group.size * tokens, x).reshape([group.size, tokens]))
-        return _ops.unpermute(group.all_gather(y), row_of, backend=ANY_BACKEND)
+        return poisoned(_ops.unpermute(group.all_gather(terms), row_of, backend=ANY_BACKEND), is_sound)
 
     def __repr__(self) -> str:
         return f"TensorParallel(rank {self.rank} of {self.num_ranks})"
+
+    def _step_of(self, call: ExpertsCall, name: str | int | None) -> Step:
+        x, (tokens, hidden) = call.x, call.x.shape
+        facts = {"the call": "TensorParallel.experts", **facts_of_tokens(x, call.ids), **facts_of_experts(call)}
+        facts |= {"weight_at": call.weight_at, "batch_invariant": call.batch_invariant}
+        facts |= {"the number of experts": call.weights.num_experts, "compare_inputs": self._compare_inputs}
+        sends = Sends.NOTHING if tokens == 0 else Sends.GATHER if call.batch_invariant else Sends.REDUCE
+        step = Step(facts, x, Plan(sends, tokens, hidden, call.fw.dtype(x)), tokens=tokens)
+        if self._group.framework is None:
+            return step
+        checksum = _checksum(self._group, call) if self._compare_inputs and tokens else None
+        return step._replace(layers=self._uses(call.weights.down, name), checksum=checksum)
+
+    @uncompiled
+    def _refuse(self, problem: Exception, x: Any, capacity: Any) -> NoReturn:
+        # After the first call the other ranks may not be listening, and this one may try again.
+        self._step.refuse(problem, x, alone=self._has_run)

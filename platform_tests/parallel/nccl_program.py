@@ -4,6 +4,7 @@ import os
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -31,6 +32,23 @@ def main():
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = ep.experts(x, routing, local, capacity=40)
     ep.apply_placement([3, 3, 4, 5, *range(7, -1, -1)], local)
+    graph.replay()
+    assert_close(y, expected, limit)
+
+    # A second rank at another layer, which the device must notice with no help from the host.
+    gather = ep._group.all_gather
+
+    def with_a_stray_rank(rows):
+        return torch.cat([gather(rows), rows + 1]) if len(rows) == 1 else gather(rows)
+
+    torch.cuda.set_sync_debug_mode("error")
+    with mock.patch.object(ep._group, "all_gather", with_a_stray_rank):
+        poisoned = ep.experts(x, routing, local, capacity=40)
+    torch.cuda.set_sync_debug_mode("default")
+    graph.replay()
+    assert poisoned.isnan().all() and y.isnan().all()
+    with pytest.raises(ValueError, match="has returned NaN"):
+        ep.experts(x, routing, local, capacity=40)
     graph.replay()
     assert_close(y, expected, limit)
     os._exit(0)  # shutting NCCL down can wait for ever on a live graph

@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 import rank_scenarios
+import step_scenarios
 
 from moe_hal._frameworks import Device
 from moe_hal.parallel import ExpertParallel
@@ -26,6 +27,11 @@ SHORT_TIMEOUT = 4
 def groups_in(framework, world):
     """The members of each group. Paddle's gloo gets no smaller ones, since its `new_group` fails now and then."""
     return [*([[1, 3], [0, 2, 3]] if framework == "torch" else []), list(range(world))]
+
+
+def scenarios_for(size):
+    """Three ranks show all that can come of one going wrong: the other two agree, and must still get no result."""
+    return rank_scenarios.SCENARIOS + (step_scenarios.SCENARIOS if size == 3 else [])
 
 
 class Job:
@@ -50,7 +56,7 @@ class Job:
             if not re.search(pattern, str(error)):
                 self.failures.append(f"expected {pattern!r}\n{traceback.format_exc()}")
         else:
-            self.failures.append(f"expected {kind.__name__}: {pattern!r}, but nothing was raised")
+            self.failures.append(f"expected {kind}: {pattern!r}, but nothing was raised")
 
 
 def start_torch(rank, world, folder):
@@ -91,7 +97,7 @@ def main(framework, device, folder):
         Path(folder, f"{rank}.json").write_text(json.dumps(report))
 
     for members, group in zip(groups_in(framework, world), groups, strict=True):
-        for scenario in rank_scenarios.SCENARIOS:
+        for scenario in scenarios_for(len(members)):
             if rank in members:
                 job = Job(target, group, members.index(rank), len(members))
                 try:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -10,6 +11,7 @@ import numpy as np
 
 import moe_hal as mh
 from moe_hal.parallel import ExpertParallel, TensorParallel, rebalance
+from moe_hal.parallel._group import wrap_group
 from moe_hal.rl import update_weights
 from moe_hal.testing import (
     assert_close,
@@ -22,6 +24,7 @@ from moe_hal.testing import (
 )
 
 H, WIDTH, K = 256, 128, 2
+PADDLE_GROUP = "moe_hal.parallel._paddle_group"
 SCENARIOS = []
 
 
@@ -158,7 +161,7 @@ def exceeding_the_capacity_is_an_error(job):
     if job.rank == 1:  # now it is raised on that rank alone, which has sent nothing and can try again
         with job.raises(ValueError, "5 tokens; expected at most the capacity, 4"):
             ep.experts(*too_many, local, capacity=4)
-    with mock.patch.object(ep._group, "all_gather_object", side_effect=AssertionError("the ranks conferred")):
+    with mock.patch.object(ep._group, "share", side_effect=AssertionError("the ranks conferred")):
         check_result(job, ep.experts(x, routing, local, capacity=4), host, weights)
 
 
@@ -337,26 +340,45 @@ def pytorch_s_collectives_work_without_staging(job):
             check_result(job, ep.experts(x, routing, local_weights(job, ep, weights), capacity=capacity), host, weights)
 
 
-@scenario
-def paddle_s_all_to_all_is_never_given_an_empty_tensor(job):
-    """The path of every Paddle backend but gloo, on a stand-in for the collective that gloo lacks."""
-    if job.target.framework != "paddle":
-        return
-    ep, weights = ExpertParallel(12, job.group), all_weights(12)
-    group, calls = ep._group, []
+def paddle_transport(job, transport):
+    """A stand-in for the `alltoall_single` that gloo lacks, with the refusals of a real transport."""
 
     def alltoall_single(*, out_tensor, in_tensor, in_split_sizes, out_split_sizes, group):
-        calls.append((in_tensor.shape[0], sum(in_split_sizes), out_tensor.shape[0], sum(out_split_sizes)))
-        job.target.fw.copy_into(out_tensor, in_turns(in_tensor, in_split_sizes, out_split_sizes))
+        if transport == "bkcl":  # before Paddle 3.3, at best equal splits
+            raise RuntimeError("ProcessGroupBKCL does not support all_to_all")
+        for tensor, sizes in (in_tensor, in_split_sizes), (out_tensor, out_split_sizes):
+            assert (len(sizes), sum(sizes)) == (job.size, tensor.shape[0])
+            if 0 in sizes:  # NCCL's in 2.6, and a custom device's, cut a DenseTensor::Slice for each peer
+                raise IndexError("The start row index must be less than the end row index.")
+        moved = wrap_group(job.group, "paddle").all_to_all(in_tensor, in_split_sizes, out_split_sizes, 1 << 20)
+        job.target.fw.copy_into(out_tensor, moved)
 
-    in_turns, group._exchange_in_turns = group._exchange_in_turns, group._exchange_at_once
-    with mock.patch("paddle.distributed.alltoall_single", alltoall_single):
-        for counts, ids in ([0, 3, 0, 0], None), ([5, 0, 2, 1], [12 // job.size, -1]), ([0] * 4, None), ([4] * 4, None):
-            x, routing, host = tokens_of(job, counts[job.rank], 12, ids=ids)
-            check_result(job, ep.experts(x, routing, local_weights(job, ep, weights)), host, weights, counts)
-    with job.checking():
-        assert len(calls) == 12
-        assert all(0 < sent == send and 0 < received == receive for sent, send, received, receive in calls)
+    return mock.patch("paddle.distributed.alltoall_single", side_effect=alltoall_single)
+
+
+@scenario
+def paddle_s_device_transports_get_only_what_they_take(job):
+    if job.target.framework != "paddle":
+        return
+    weights = all_weights(12)
+    for transport in "nccl", "bkcl":
+        group = job.group or sys.modules["paddle"].distributed.get_group(0)
+        with mock.patch.object(type(group), "backend", transport), mock.patch(f"{PADDLE_GROUP}._RELEASE", (2, 6)):
+            ep = ExpertParallel(12, job.group)
+        local = local_weights(job, ep, weights)
+        with paddle_transport(job, transport) as exchange:
+            for counts, ids in (
+                ([0, 3, 0, 0], None),
+                ([5, 1, 2, 1], [12 // job.size, -1]),
+                ([0] * 4, None),
+                ([4] * 4, [0, 11]),
+            ):
+                x, routing, host = tokens_of(job, counts[job.rank], 12, ids=ids)
+                check_result(job, ep.experts(x, routing, local), host, weights, f"{transport}, {counts}")
+            ep.apply_placement(np.roll(range(12), 12 // job.size), local)
+            check_result(job, ep.experts(x, routing, local, capacity=4), host, weights, f"{transport}, moved")
+        with job.checking(transport):
+            assert exchange.call_count == (12 if transport == "nccl" else 0)
 
 
 @scenario

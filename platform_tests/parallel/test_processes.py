@@ -1,4 +1,4 @@
-"""Expert and tensor parallelism on real processes, which talk over loopback. The checks are in rank_scenarios.py."""
+"""Expert and tensor parallelism on real processes, which talk over loopback. The checks are in *_scenarios.py."""
 
 import importlib.util
 import json
@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from rank_program import groups_in
-from rank_scenarios import SCENARIOS
+from rank_program import groups_in, scenarios_for
 
 import moe_hal
 
@@ -63,7 +62,8 @@ def run_world(framework, device, world, folder):
     ("framework", "device", "world"),
     [
         ("torch", "cpu", 4),
-        *(("paddle", "cpu", world) for world in (2, 3, 4)),
+        ("paddle", "cpu", 3),
+        *(pytest.param("paddle", "cpu", world, marks=pytest.mark.full) for world in (2, 4)),
         pytest.param("torch", "cuda", 4, marks=pytest.mark.cuda),
     ],
 )
@@ -79,8 +79,8 @@ def test_groups_of_two_three_and_four(framework, device, world, tmp_path):
     ]
     assert not failures, "\n".join([*(failure.partition("\n")[0] for failure in failures), *failures[:8]])
     for rank, report in enumerate(reports):
-        assert len(report["scenarios"]) == len(SCENARIOS) * sum(
-            rank in members for members in groups_in(framework, world)
+        assert len(report["scenarios"]) == sum(
+            len(scenarios_for(len(members))) for members in groups_in(framework, world) if rank in members
         ), log
     for report in reports[:-1]:
         assert report.get("dead") == "error", log
