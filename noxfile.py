@@ -64,10 +64,12 @@ def cpu(session: nox.Session) -> None:
 
 @without_accelerator
 def lint(session: nox.Session) -> None:
-    """Run ruff on all Python."""
+    """Run ruff on all Python, and hold the imports to the contracts in pyproject.toml."""
     session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+    session.run("python", "platform_tests/check_import_contracts.py")
 
 
 @without_accelerator

@@ -162,20 +162,12 @@ def check_weights(w: ExpertWeights) -> None:
     _formats.check_power_of_two(w.power_of_two_scales, down.format)
 
 
-def hold_weights(gate_up: Tensor, down: Tensor, *ordered: Any, **fields: Any) -> ExpertWeights:
+def hold_weights(gate_up: Tensor, down: Tensor, **fields: Any) -> ExpertWeights:
     """`ExpertWeights` without the constructor's checks, which cost as much as a kernel launch. The ops repeat them.
 
     It is for a module that makes a holder on each call, because one that it kept would go stale when a parameter
     is replaced.
     """
-    if ordered:
-        fields = dict(
-            zip(
-                (*TENSOR_FIELDS[2:6], "layout", "interleaved", "power_of_two_scales", "activation"),
-                ordered,
-                strict=True,
-            )
-        )
     weights, fill = object.__new__(ExpertWeights), object.__setattr__
     fill(weights, "gate_up", gate_up)
     fill(weights, "down", down)
