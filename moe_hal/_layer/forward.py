@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from moe_hal._contract import ExpertWeights, RouterConfig, Routing, logits_of
@@ -13,6 +13,7 @@ from moe_hal._dispatch.platform import platform_of
 from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import INDICES, Framework, Tensor
 from moe_hal._frameworks.naming import float_dtype_named
+from moe_hal._frameworks.quirks import add, reshaped
 from moe_hal._frameworks.tracing import outside_paddle_graph
 from moe_hal._ops import experts, route
 from moe_hal._warmup import warmup
@@ -59,20 +60,6 @@ def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int) -> No
         fw.copy_into(record, fw.cast(ids, fw.dtype(record)))
 
 
-def _reshaped(fw: Framework, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    # To Paddle 2.6, a 0 in a new shape means "as before".
-    if fw.name == "paddle" and 0 in shape:
-        return fw.zeros(shape, fw.dtype(tensor), tensor)
-    return tensor.reshape(shape)
-
-
-def _add(fw: Framework, a: Tensor, b: Tensor) -> Tensor:
-    if fw.name == "torch":
-        return a + b
-    with fw.plain_arithmetic(a):  # Paddle's CPU has no half addition
-        return fw.cast(fw.cast(a, "float32") + fw.cast(b, "float32"), fw.dtype(a))
-
-
 class LayerForward:
     """The methods of a layer, over the attributes that `MoELayer` documents."""
 
@@ -92,7 +79,7 @@ class LayerForward:
         shape, hidden = x.shape, self.router_weight.shape[1]
         if not shape or shape[-1] != hidden:
             raise ValueError(f"x has shape {list(shape)}; expected [..., {hidden}]")
-        return x if len(shape) == 2 else _reshaped(fw, x, [math.prod(shape[:-1]), hidden])
+        return x if len(shape) == 2 else reshaped(fw, x, [math.prod(shape[:-1]), hidden])
 
     def _logits(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return fw.logits(rows, weight, bias) if isinstance(fw, Tracer) else logits_of(fw, rows, weight, bias)
@@ -112,7 +99,7 @@ class LayerForward:
             if adapter_for(replay_ids, "replay_ids").name != fw.name:
                 raise TypeError(f"replay_ids is a {type(replay_ids).__name__}; expected a {fw.name} tensor, like x")
             if len(replay_ids.shape) > 2:
-                replay_ids = _reshaped(fw, replay_ids, [math.prod(replay_ids.shape[:-1]), replay_ids.shape[-1]])
+                replay_ids = reshaped(fw, replay_ids, [math.prod(replay_ids.shape[:-1]), replay_ids.shape[-1]])
             if tuple(replay_ids.shape) != (rows.shape[0], self.config.top_k):
                 raise ValueError(
                     f"replay_ids has shape {list(replay_ids.shape)}; expected [{rows.shape[0]}, {self.config.top_k}]"
@@ -166,8 +153,8 @@ class LayerForward:
         y = run(rows, routing, self.weights, weight_at=self.weight_at, **options, **exchange)  # type: ignore[arg-type]
         shared = self.shared
         if shared is not None and rows.shape[0]:
-            y = _add(fw, y, experts(rows, self._route(fw, self._choose_shared, rows, None), shared, **options))
-        return y if rows is x else _reshaped(fw, y, x.shape)
+            y = add(fw, y, experts(rows, self._route(fw, self._choose_shared, rows, None), shared, **options))
+        return y if rows is x else reshaped(fw, y, x.shape)
 
     def warmup(self, max_tokens: int = 8192, dtype: Any = None) -> None:
         """Compile every kernel that batches of up to `max_tokens` need, so that no request waits for one.

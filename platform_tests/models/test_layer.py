@@ -177,6 +177,6 @@ def test_the_demo(target, capsys):
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr("moe_hal._layer.forward._add", lambda fw, routed, shared: routed)
+    monkeypatch.setattr("moe_hal._layer.forward.add", lambda fw, routed, shared: routed)
     assert main(["demo", "--tokens", "4", "--framework", "numpy"]) == 1
     assert "OVER" in capsys.readouterr().out
