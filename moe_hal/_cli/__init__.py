@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 import moe_hal
+
+FAILED, BAD_USAGE = 1, 2
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,8 +31,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _explained(error: Exception) -> str:
+    """The library's errors name an argument, whose value may have come from a variable."""
+    text = str(error) or type(error).__name__
+    names = [name for name, value in os.environ.items() if name.startswith("MOE_HAL_") and repr(value) in text]
+    return "".join([*(f"{name}: " for name in sorted(names) if name not in text), text])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args(argv)
-    status: int = args.run(args)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`. Python would fail once more when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except (ValueError, TypeError, ImportError, RuntimeError, MemoryError, OSError) as error:
+        if sys.flags.dev_mode:
+            raise
+        print(f"{args.command}: {_explained(error)}", file=sys.stderr)
+        return BAD_USAGE if isinstance(error, ValueError | TypeError | ImportError) else FAILED
     return status

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -83,11 +82,7 @@ def _median_seconds(call: Callable[[], Any]) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        layer, x = _build(args)
-    except (ImportError, ValueError) as problem:
-        print(f"demo: {problem}", file=sys.stderr)
-        return 2
+    layer, x = _build(args)
     fw = framework_of(x)
     print(
         f"Layer:    top {_ROUTER.top_k} of {_EXPERTS} experts by noaux_tc, plus a shared expert; "

@@ -89,9 +89,13 @@ def run(args: argparse.Namespace) -> int:
     from moe_hal.testing import conformance
 
     targets = _chosen_targets(args.platform, args.framework)
+    known = {name for target in targets for op in OPS for name in conformance.kernels(target, op)}
+    known |= {name.partition(":")[0] for name in known}
     rows = _run_with_progress(conformance.verify(targets, args.op, args.backend))
     if targets:
         problems = _problems(rows)
+        if args.backend is not None and args.backend not in known:
+            problems.append(f"--backend is {args.backend!r}; expected one of {', '.join(sorted(known))}")
     else:
         problems = [f"found no {args.platform or 'usable'} device under {args.framework or 'any installed framework'}"]
     if args.json:

@@ -7,6 +7,8 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
+from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, MAX_WIDTH
+from moe_hal._base.validate import check_count
 from moe_hal._cli._shapes import SHAPES, Shape
 from moe_hal._contract import LAYOUTS, OPS
 from moe_hal._frameworks import FLOATS, FRAMEWORKS, framework_named, installed_frameworks
@@ -29,6 +31,9 @@ def _shape(text: str) -> tuple[str, Shape]:
     if text.count(",") != 3:
         raise argparse.ArgumentTypeError(f"{text!r} is neither E,K,H,I nor one of {', '.join(SHAPES)}")
     shape = Shape(*map(_count, text.split(",")))
+    for letter, size, most in zip("EKHI", shape, (MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MAX_WIDTH // 2), strict=True):
+        if size > most:
+            raise argparse.ArgumentTypeError(f"{text!r} has {letter} = {size}; expected 1 to {most}")
     if shape.top_k > shape.experts:
         raise argparse.ArgumentTypeError(f"{text!r} chooses {shape.top_k} of only {shape.experts} experts")
     return text, shape
@@ -75,11 +80,13 @@ def run(args: argparse.Namespace) -> int:
         print(f"found no {args.platform or 'usable'} device under {framework}", file=sys.stderr)
         return 1
     tokens = args.tokens or ([1, 16, 256] if target.device.kind == "cpu" else [1, 16, 256, 4096])
+    shapes = args.shape or [_shape(name) for name in _DEFAULT_SHAPES]
+    check_count("--tokens", max(tokens), MAX_ROWS // max(shape.top_k for _, shape in shapes))
     options = _cases.Options(tokens, args.op or OPS, args.dtype, args.layout, args.quantization, args.rounds)
     report: dict[str, Any] = {**_machine.describe(target), **options._asdict(), "results": [], "skipped": {}}
     if not args.json:
         print(_report.heading(report), flush=True)
-    for name, shape in args.shape or map(_shape, _DEFAULT_SHAPES):
+    for name, shape in shapes:
         try:
             results = [{"shape": name, **result} for result in _cases.measure(target, shape, options)]
         except MemoryError as error:

@@ -49,6 +49,7 @@ class Bench:
         count = self.layer_count if wants_experts or "grouped_gemm" in options.ops else 0
         values, free = count * _inputs.layer_values(shape), free_bytes(target)
         needed = values * ITEM_SIZE[options.dtype] * (3 if is_converted else 2)  # the copies made on the way included
+        needed += _inputs.batch_bytes(shape, max(options.tokens), self.layer_count)
         if needed > free:
             raise MemoryError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
         self.plain = [_inputs.random_layer(target, shape, options.dtype, seed) for seed in range(count)]
@@ -169,7 +170,7 @@ def _measure_case(bench: Bench, case: Case, batches: list[Batch]) -> dict[str, A
 
 
 def measure(target: Target, shape: Shape, options: Options) -> Iterator[dict[str, Any]]:
-    """One result per op and token count. Raises MemoryError, before allocating, if the weights will not fit."""
+    """One result per op and token count. Raises MemoryError, before allocating, if the tensors will not fit."""
     bench = Bench(target, shape, options)
     for op in options.ops:
         for tokens in options.tokens:

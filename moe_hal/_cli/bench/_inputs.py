@@ -63,6 +63,12 @@ def converted(target: Target, weights: ExpertWeights, layout: str, quantization:
     return weights.quantize(quantization) if quantization else weights
 
 
+def batch_bytes(shape: Shape, tokens: int, layers: int) -> int:
+    """About the most memory that the batches of one size take, with their permuted rows and the draws behind them."""
+    experts, top_k, hidden, intermediate = shape
+    return tokens * (2 * layers * hidden * (1 + top_k) + 8 * top_k * intermediate + 24 * experts)
+
+
 def random_batches(target: Target, shape: Shape, dtype: str, tokens: int, layers: int) -> list[Batch]:
     """At least one per layer, and more if each touches only some of the experts."""
     count = max(layers, min(16, layers * shape.experts // (tokens * shape.top_k)))
