@@ -18,5 +18,6 @@ BACKEND = Backend(
     _list_kernels,
     detect=lambda fw, device: device.kind == "cpu",
     trusted=True,
+    thread_safe=True,
     evidence=dict.fromkeys(("numpy", "paddle", "torch"), Evidence("hardware", "x86-64")),
 )

@@ -9,8 +9,9 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
+import threading
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,28 +30,58 @@ class Library(NamedTuple):
     functions: Any
 
 
-def library() -> Library:
-    """The loaded kernels. Raises `KernelUnavailable` if they cannot be built, without trying twice."""
-    loaded = _library_or_failure(os.environ.get("CC", ""), os.environ.get("MOE_HAL_CFLAGS", ""))
+class _Toolchain(NamedTuple):
+    command: list[str]
+    sources: dict[str, str]  # by their paths within csrc/cpu
+    key: list[str]  # all that a build depends on, besides its file and macros
+    ffi: Any
+
+
+# One for each build, so that threads share a compile and never wait for one that they do not need.
+_locks: dict[tuple[str, ...], threading.Lock] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)
+
+
+def library(source: str = "library.c", *macros: str) -> Library:
+    """One file of csrc/cpu, built with `macros`. Raises `KernelUnavailable` if that fails, without trying twice."""
+    build = (os.environ.get("CC", ""), os.environ.get("MOE_HAL_CFLAGS", ""), source, *macros)
+    with _locks.setdefault(build, threading.Lock()):
+        loaded = _library_or_failure(*build)
     if isinstance(loaded, str):
         raise KernelUnavailable(loaded)
     return loaded
 
 
 @functools.cache
-def _library_or_failure(compiler: str, extra_flags: str) -> Library | str:
-    folder = resources.files("moe_hal.csrc") / "cpu"
-    sources = {file.name: file.read_text("utf-8") for file in folder.iterdir() if file.name.endswith((".c", ".h"))}
+def _library_or_failure(compiler: str, extra_flags: str, source: str, *macros: str) -> Library | str:
     try:
-        command = _command(compiler, extra_flags)
-        # The predefined macros name the compiler's version and every processor feature that it will use.
-        macros = sorted(_run([*command, "-E", "-dM", "-x", "c", os.devnull]).splitlines())
-        key = [*command[1:], *macros, *platform.libc_ver(), *(sources[name] for name in sorted(sources))]
-        return _load(cached_build("cpu", key, lambda: _compile(command, sources)), sources["api.h"])
+        tools = _toolchain(compiler, extra_flags)
+        binary = cached_build("cpu", [source, *macros, *tools.key], lambda: _compile(tools, source, macros))
+        return Library(tools.ffi, _load(tools.ffi, binary))
     except KernelUnavailable as error:
         return str(error)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return f"the CPU kernels could not be built or loaded: {error}"
+
+
+@functools.cache
+def _toolchain(compiler: str, extra_flags: str) -> _Toolchain:
+    command, sources = _command(compiler, extra_flags), dict(_read_sources(resources.files("moe_hal.csrc") / "cpu"))
+    # The predefined macros name the compiler's version and every processor feature that it will use.
+    features = sorted(_run([*command, "-E", "-dM", "-x", "c", os.devnull]).splitlines())
+    key = [*command[1:], *features, *platform.libc_ver(), *(sources[name] for name in sorted(sources))]
+    ffi = cffi.FFI()
+    ffi.cdef(sources["api.h"])
+    return _Toolchain(command, sources, key, ffi)
+
+
+def _read_sources(folder: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for file in folder.iterdir():
+        if file.is_dir():
+            yield from _read_sources(file, f"{prefix}{file.name}/")
+        elif file.name.endswith((".c", ".h")):
+            yield prefix + file.name, file.read_text("utf-8")
 
 
 def _command(compiler: str, extra_flags: str) -> list[str]:
@@ -76,29 +107,29 @@ def _run(command: list[str]) -> str:
     return done.stdout
 
 
-def _compile(command: list[str], sources: dict[str, str]) -> bytes:
+def _compile(tools: _Toolchain, source: str, macros: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="moe_hal-") as name:
         folder = Path(name)
-        for file, text in sources.items():
+        for file, text in tools.sources.items():
+            (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_text(text, "utf-8")
-        _run([*command, "-shared", str(folder / "library.c"), "-o", str(folder / "library.so"), "-lm"])
+        defines = [f"-D{macro}" for macro in macros]
+        _run([*tools.command, *defines, "-shared", str(folder / source), "-o", str(folder / "library.so"), "-lm"])
         return (folder / "library.so").read_bytes()
 
 
-def _load(binary: bytes, declarations: str) -> Library:
+def _load(ffi: Any, binary: bytes) -> Any:
     """Load the very bytes that were checked, so that nothing done to the cache afterwards can matter."""
-    ffi = cffi.FFI()
-    ffi.cdef(declarations)
-    flags = getattr(os, "RTLD_NODELETE", 0)  # the pool's threads outlive every reference to it
-    if sys.platform == "linux":
-        # From memory, since temporary folders are often mounted noexec. The descriptor stays open: the loader
-        # knows libraries by path, and would mistake another library under the same number for this one.
-        with contextlib.suppress(OSError, AttributeError):
-            descriptor = os.memfd_create("moe_hal-cpu")
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(binary)
-            return Library(ffi, ffi.dlopen(f"/proc/self/fd/{descriptor}", flags))
+    flags = os.RTLD_NODELETE  # the pool's threads outlive every reference to it
+    # From memory, since temporary folders are often mounted noexec. The descriptor stays open: the loader
+    # knows libraries by path, and would mistake another library under the same number for this one.
+    with contextlib.suppress(OSError, AttributeError):
+        descriptor = os.memfd_create("moe_hal-cpu")
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(binary)
+        return ffi.dlopen(f"/proc/self/fd/{descriptor}", flags)
+    # Some sandboxes forbid that.
     with tempfile.TemporaryDirectory(prefix="moe_hal-") as folder:
         path = Path(folder) / "library.so"
         path.write_bytes(binary)
-        return Library(ffi, ffi.dlopen(str(path), flags))
+        return ffi.dlopen(str(path), flags)

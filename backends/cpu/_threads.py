@@ -53,9 +53,14 @@ def _gomp_parallel(fw: Framework) -> int:
         return 0
     with contextlib.suppress(OSError, AttributeError, KeyError):
         # OpenMP does not survive a fork. The library sees later forks itself, but not one before it was loaded.
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        if not flags & _FORKED_WITHOUT_EXEC:
+        if not _was_forked():
             # PyTorch puts its runtime in the global scope. Paddle's is found among its module's dependencies.
             scope = sys.modules["paddle.base.libpaddle"].__file__ if fw.name == "paddle" else None
             return ctypes.cast(ctypes.CDLL(scope).GOMP_parallel, ctypes.c_void_p).value or 0
     return 0
+
+
+def _was_forked() -> bool:
+    """Only Linux itself knows of a fork that came before moe_hal was imported."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC)

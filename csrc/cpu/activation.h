@@ -1,4 +1,4 @@
-// The gated activations, to within a few fp32 roundings.
+// The activations, to within a few fp32 roundings.
 
 // Overflows to infinity, underflows to zero and keeps NaN, as expf does.
 INLINE Floats exponential(Floats x) {
@@ -26,12 +26,14 @@ INLINE Floats normal_distribution(Floats x) {
     static const float P[] = {-0.000123286652f, 0.00049306383f, -5.71155669e-05f, -0.00226959506f,
                               0.00171371502f,   0.00880965921f, -0.00986407446f,  -0.0468941895f,
                               0.0473427494f,    0.67264318f,    -0.671794078f};
-    Floats z = (Floats)((Bits)x & 0x7fffffff) * 0.707106781f, t = 1.0f / (1.0f + 0.5f * z), u = 2.0f * t - 1.0f;
+    Floats z = magnitude(x) * 0.707106781f, t = 1.0f / (1.0f + 0.5f * z), u = 2.0f * t - 1.0f;
     Floats p = splat(P[0]);
     UNROLL for (int i = 1; i < 11; i++) p = multiply_add(p, u, splat(P[i]));
     Floats tail = 0.5f * t * exponential(multiply_add(-z, z, p));
     return pick(x < 0.0f, tail, 1.0f - tail);
 }
+
+INLINE Floats clip(Floats x, float limit) { return at_least(at_most(x, limit), -limit); }
 
 INLINE Floats activate(const Activation *a, Floats gate, Floats up) {
     switch (a->kind) {
@@ -41,15 +43,24 @@ INLINE Floats activate(const Activation *a, Floats gate, Floats up) {
         return gated(gate, 1.59576912f * gate * (1.0f + 0.044715f * gate * gate)) * up;
     case CLAMPED_SILU:
         gate = at_most(gate, a->limit);
-        return gated(gate, a->alpha * gate) * (at_least(at_most(up, a->limit), -a->limit) + 1.0f);
+        return gated(gate, a->alpha * gate) * (clip(up, a->limit) + 1.0f);
+    case LIMITED_SILU:
+        gate = at_most(gate, a->limit);
+        return gated(gate, gate) * clip(up, a->limit);
+    case CAPPED_SILU:
+        return at_most(gated(gate, gate), a->limit) * clip(up, a->limit);
+    case RELU2:
+        up = at_least(up, 0.0f);
+        return up * up;
     default:
         return gated(gate, gate) * up;
     }
 }
 
-// out = activate(gate, up) * factor, where `gate_up` holds `width` of each.
+// out = activate(gate, up) * factor, where `gate_up` holds `width` of each, or of up alone if there is no gate.
 static void activate_row(const Activation *a, Span gate_up, int64_t width, float factor, Span out) {
     float gate[PIECE], up[PIECE], pairs[2 * PIECE];
+    const float *ups = a->kind == RELU2 ? gate : up;
     for (int64_t first = 0; first < width; first += PIECE) {
         int64_t count = least(PIECE, width - first);
         if (a->interleaved) {
@@ -58,9 +69,9 @@ static void activate_row(const Activation *a, Span gate_up, int64_t width, float
             for (int i = 0; i < PIECE; i++) gate[i] = pairs[2 * i], up[i] = pairs[2 * i + 1];
         } else {
             read_floats(gate, skip(gate_up, first), count);
-            read_floats(up, skip(gate_up, width + first), count);
+            if (ups == up) read_floats(up, skip(gate_up, width + first), count);
         }
-        for (int64_t i = 0; i < count; i += LANES) store(gate + i, activate(a, load(gate + i), load(up + i)) * factor);
+        for (int64_t i = 0; i < count; i += LANES) store(gate + i, activate(a, load(gate + i), load(ups + i)) * factor);
         write_floats(skip(out, first), gate, count);
     }
 }

@@ -3,8 +3,8 @@
 // Each op returns 0, or -1 if it ran out of memory. Shapes and dtypes are already checked. The values in
 // tensors are not, so ops stay in bounds whatever those are.
 
-typedef enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64 } Dtype;
-typedef enum { SILU, GELU, GELU_TANH, CLAMPED_SILU } ActivationKind;
+typedef enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT32, INT64, FLOAT8_E4M3FN, E8M0 } Dtype;
+typedef enum { SILU, GELU, GELU_TANH, CLAMPED_SILU, LIMITED_SILU, CAPPED_SILU, RELU2 } ActivationKind;
 typedef enum { AT_OUTPUT, AT_ACTIVATION, AT_INPUT } WeightAt;
 typedef enum { KEEP_WEIGHTS, DIVIDE_BY_SUM_PLUS_EPS, DIVIDE_BY_CLAMPED_SUM } Renormalize;
 
@@ -27,6 +27,16 @@ typedef struct {
     int interleaved;
 } Activation;
 
+// A stack of matrices. `data` and `group_scale` are indexed [expert, output, input], whatever their layout.
+typedef struct {
+    uintptr_t matmul;  // what `moe_matmul` returns in the build of matmul.c for this format
+    int64_t inputs;
+    Tensor data;
+    Tensor group_scale, zero;   // for each group of inputs, or for each block of FP8
+    Tensor output_scale, bias;  // [expert, output]; a scale that has no second axis serves all outputs
+    int power_of_two_scales;
+} Linear;
+
 typedef struct {
     Tensor scores, choice, replay_ids, weights, ids;
     int64_t n_group, topk_group;
@@ -41,8 +51,8 @@ typedef struct {
 } PermuteArgs;
 
 typedef struct {
-    Tensor rows, weights, bias, scale, offsets, out;
-    int in_out;
+    Tensor rows, offsets, out;
+    Linear linear;
 } GroupedGemmArgs;
 
 typedef struct {
@@ -55,8 +65,8 @@ typedef struct {
 } UnpermuteArgs;
 
 typedef struct {
-    Tensor x, routing_weights, ids, gate_up, gate_up_bias, gate_up_scale, down, down_bias, down_scale, out;
-    int in_out;
+    Tensor x, routing_weights, ids, out;
+    Linear gate_up, down;
     Activation activation;
     WeightAt weight_at;
 } ExpertsArgs;
@@ -68,5 +78,9 @@ int moe_swiglu(const SwigluArgs *args, const Team *team);
 int moe_unpermute(const UnpermuteArgs *args, const Team *team);
 int moe_experts(const ExpertsArgs *args, const Team *team);
 
-// The instruction set that this build uses.
+// The instruction set that this build uses, and whether matmul.c can be built with PAIRS for it.
 const char *moe_instruction_set(void);
+int moe_multiplies_pairs(void);
+
+// This alone comes from matmul.c, which is built separately for each weight format.
+uintptr_t moe_matmul(void);

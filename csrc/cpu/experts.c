@@ -1,4 +1,4 @@
-// experts: both projections, the activation and the weighted sum, in fp32 from x to the result.
+// experts: both projections, the activation and the weighted sum.
 //
 // A token's slots are added in the order of their experts, which no other token affects.
 
@@ -13,6 +13,9 @@ typedef struct {
 typedef struct {
     const ExpertsArgs *args;
     int64_t experts, hidden, intermediate, top_k;
+    // A routing weight on the input usually multiplies the product instead, so a token is packed once for all its
+    // slots. It cannot pass through a rounding to FP8, so then each slot's row is packed.
+    bool packs_slots;
 
     // The present chunk.
     int64_t first_token, tokens;
@@ -31,7 +34,7 @@ typedef struct {
 static void start_tokens(const void *context, int64_t begin, int64_t end) {
     const Experts *e = context;
     for (int64_t token = begin; token < end; token++) {
-        read_floats(row_at(e->x, token), span_of(&e->args->x, e->first_token + token, 0), e->hidden);
+        if (!e->packs_slots) pack_row(&e->args->gate_up, row_at(e->x, token), span_of(&e->args->x, e->first_token + token, 0), 1);
         memset(row_at(e->sums, token), 0, e->sums.pitch * sizeof(float));
     }
 }
@@ -54,13 +57,21 @@ static void sort_slots(Experts *e) {
     }
 }
 
+// Into the rows of `down`, which are free until the second projection.
+static void pack_slots(const void *context, int64_t begin, int64_t end) {
+    const Experts *e = context;
+    for (int64_t row = begin; row < end; row++) {
+        Span x = span_of(&e->args->x, e->first_token + e->slots[e->wave.first + row].token, 0);
+        pack_row(&e->args->gate_up, row_at(e->down, row), x, e->factors[row]);
+    }
+}
+
 static void activate_slots(const void *context, int64_t begin, int64_t end) {
     const Experts *e = context;
     for (int64_t row = begin; row < end; row++) {
-        Span gate_up = {(char *)row_at(e->gate_up, row), sizeof(float), FLOAT32};
-        Span activated = {(char *)row_at(e->activated, row), sizeof(float), FLOAT32};
+        Span gate_up = span_of_floats(row_at(e->gate_up, row)), activated = span_of_floats(row_at(e->activated, row));
         activate_row(&e->args->activation, gate_up, e->intermediate, e->args->weight_at == AT_ACTIVATION ? e->factors[row] : 1, activated);
-        memset(skip(activated, e->intermediate).at, 0, sizeof(Floats));
+        pack_row(&e->args->down, row_at(e->activated, row), activated, 1);
     }
 }
 
@@ -80,28 +91,31 @@ static void run_wave(Experts *e, const Team *team) {
     const ExpertsArgs *a = e->args;
     for (int64_t row = 0; row < e->wave.rows; row++) {
         Slot slot = e->slots[e->wave.first + row];
-        e->x_rows[row] = row_at(e->x, slot.token);
+        e->x_rows[row] = e->packs_slots ? row_at(e->down, row) : row_at(e->x, slot.token);
         e->activated_rows[row] = row_at(e->activated, row);
         e->factors[row] = slot.weight;
     }
-    // The projection is linear, so a weight on the input can multiply the product instead, ahead of the bias.
-    const float *input_factors = a->weight_at == AT_INPUT ? e->factors : NULL;
-    project(team, &(Projection){&a->gate_up, &a->gate_up_bias, &a->gate_up_scale, a->in_out, e->x_rows, input_factors, e->gate_up, &e->wave});
+    if (e->packs_slots) parallel_for(team, e->wave.rows, e->hidden, pack_slots, e);
+    const float *input_factors = a->weight_at == AT_INPUT && !e->packs_slots ? e->factors : NULL;
+    project(team, &(Projection){&a->gate_up, e->x_rows, input_factors, e->gate_up, &e->wave});
     parallel_for(team, e->wave.rows, 2 * e->intermediate, activate_slots, e);
-    project(team, &(Projection){&a->down, &a->down_bias, &a->down_scale, a->in_out, e->activated_rows, NULL, e->down, &e->wave});
+    project(team, &(Projection){&a->down, e->activated_rows, NULL, e->down, &e->wave});
     parallel_for(team, divide_up(e->hidden, SUM_COLUMNS), e->wave.rows * SUM_COLUMNS, add_slots, e);
 }
 
 int moe_experts(const ExpertsArgs *args, const Team *team) {
     const int64_t tokens = args->x.shape[0], hidden = args->x.shape[1], top_k = args->ids.shape[1];
-    const int64_t experts = args->down.shape[0], intermediate = args->down.shape[args->in_out ? 1 : 2];
-    const int64_t token_bytes = 2 * pitch_for(hidden) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
+    const int64_t experts = args->down.data.shape[0], intermediate = args->down.inputs;
+    const int64_t projected = args->gate_up.data.shape[1];
+    const int64_t packed_hidden = packed_width(hidden), packed_intermediate = packed_width(intermediate);
+    const int64_t token_bytes = (pitch_for(packed_hidden) + pitch_for(hidden)) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
     const int64_t chunk = divide_up(tokens, divide_up(tokens, CHUNK_BYTES / token_bytes));
-    const int64_t slot_floats = pitch_for(2 * intermediate) + pitch_for(intermediate) + pitch_for(hidden);
+    const int64_t slot_floats = pitch_for(projected) + pitch_for(packed_intermediate) + pitch_for(packed_hidden);
 
     Scratch scratch = {0};
     Experts e = {.args = args, .experts = experts, .hidden = hidden, .intermediate = intermediate, .top_k = top_k};
-    e.x = allocate_rows(&scratch, chunk, hidden);
+    e.packs_slots = args->weight_at == AT_INPUT && matmul_of(&args->gate_up)->rounds_rows_to_fp8;
+    e.x = allocate_rows(&scratch, e.packs_slots ? 0 : chunk, packed_hidden);
     e.sums = allocate_rows(&scratch, chunk, hidden);
     e.ids = allocate(&scratch, chunk * top_k, sizeof *e.ids);
     e.offsets = allocate(&scratch, experts + 1, sizeof *e.offsets);
@@ -110,9 +124,9 @@ int moe_experts(const ExpertsArgs *args, const Team *team) {
     e.x_rows = allocate(&scratch, e.wave.capacity, sizeof *e.x_rows);
     e.activated_rows = allocate(&scratch, e.wave.capacity, sizeof *e.activated_rows);
     e.factors = allocate(&scratch, e.wave.capacity, sizeof *e.factors);
-    e.gate_up = allocate_rows(&scratch, e.wave.capacity, 2 * intermediate);
-    e.activated = allocate_rows(&scratch, e.wave.capacity, intermediate);
-    e.down = allocate_rows(&scratch, e.wave.capacity, hidden);
+    e.gate_up = allocate_rows(&scratch, e.wave.capacity, projected);
+    e.activated = allocate_rows(&scratch, e.wave.capacity, packed_intermediate);
+    e.down = allocate_rows(&scratch, e.wave.capacity, packed_hidden);
     if (scratch.failed) return release(&scratch);
 
     for (e.first_token = 0; e.first_token < tokens; e.first_token += chunk) {

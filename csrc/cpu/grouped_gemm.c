@@ -1,4 +1,4 @@
-// grouped_gemm: widen a wave of rows to fp32, project it, and narrow the result.
+// grouped_gemm: pack a wave of rows, project it, and narrow the result.
 
 typedef struct {
     const GroupedGemmArgs *args;
@@ -6,10 +6,10 @@ typedef struct {
     Rows in, out;
 } GroupedGemm;
 
-static void widen_rows(const void *context, int64_t begin, int64_t end) {
+static void pack_rows(const void *context, int64_t begin, int64_t end) {
     const GroupedGemm *g = context;
     for (int64_t row = begin; row < end; row++)
-        read_floats(row_at(g->in, row), span_of(&g->args->rows, g->wave.first + row, 0), g->args->rows.shape[1]);
+        pack_row(&g->args->linear, row_at(g->in, row), span_of(&g->args->rows, g->wave.first + row, 0), 1);
 }
 
 static void narrow_rows(const void *context, int64_t begin, int64_t end) {
@@ -19,8 +19,8 @@ static void narrow_rows(const void *context, int64_t begin, int64_t end) {
 }
 
 int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team) {
-    const int64_t experts = args->weights.shape[0], rows = args->rows.shape[0];
-    const int64_t inputs = args->rows.shape[1], outputs = args->out.shape[1];
+    const int64_t experts = args->linear.data.shape[0], rows = args->rows.shape[0];
+    const int64_t inputs = packed_width(args->linear.inputs), outputs = args->out.shape[1];
     Scratch scratch = {0};
     int64_t *offsets = allocate(&scratch, experts + 1, sizeof *offsets);
     GroupedGemm g = {.args = args, .wave = allocate_wave(&scratch, offsets, experts, rows, pitch_for(inputs) + pitch_for(outputs))};
@@ -34,9 +34,9 @@ int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team) {
     zero_rows(&args->out, offsets[experts], rows);
 
     for (int64_t row = 0; row < g.wave.capacity; row++) x[row] = row_at(g.in, row);
-    const Projection projection = {&args->weights, &args->bias, &args->scale, args->in_out, x, NULL, g.out, &g.wave};
+    const Projection projection = {&args->linear, x, NULL, g.out, &g.wave};
     for (rewind_waves(&g.wave); next_wave(&g.wave);) {
-        parallel_for(team, g.wave.rows, inputs, widen_rows, &g);
+        parallel_for(team, g.wave.rows, inputs, pack_rows, &g);
         project(team, &projection);
         parallel_for(team, g.wave.rows, outputs, narrow_rows, &g);
     }

@@ -1,23 +1,17 @@
-// The whole library as one translation unit, which compiles fastest. Each part uses only those above it.
+// The ops as one translation unit, which compiles fastest. Each part uses only those above it.
+// They multiply by weights through a build of matmul.c, which each `Linear` names.
 
 #include <fenv.h>
-#include <float.h>
-#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "api.h"
+#include "common.h"
 
-#include "vector.h"
-#include "tensor.h"
+#include "scratch.h"
 #include "threads.h"
 #include "activation.h"
-#include "matmul.h"
+#include "waves.h"
 #include "projection.h"
 
 #include "select.c"
@@ -27,3 +21,11 @@
 #include "experts.c"
 
 const char *moe_instruction_set(void) { return INSTRUCTION_SET; }
+
+int moe_multiplies_pairs(void) {
+#if defined(USE_AVX512_BF16)
+    return true;
+#else
+    return false;
+#endif
+}

@@ -1,85 +1,52 @@
-// One projection of many experts' rows, shared among threads.
-//
-// Rows are sorted by expert and handled a wave at a time, so scratch memory stays small and in cache at
-// any batch size. A wave is a list of blocks, each holding rows of one expert.
-
-enum {
-    BLOCK_ROWS = 96,          // few enough to stay in L2, and enough that arithmetic hides the weights' trip
-    WAVE_BYTES = 4 << 20,     // the scratch that a wave aims for
-    WAVE_BYTES_MOST = 64 << 20,
-};
-
-typedef struct {
-    int64_t expert, first, rows;  // `first` counts from the start of the wave
-} Block;
-
-typedef struct {
-    const int64_t *offsets;  // [experts + 1], ascending
-    int64_t experts, capacity;
-    Block *blocks;
-    int64_t count, first, rows, expert;  // the present wave: its blocks, its rows, and the expert it ended in
-} Wave;
-
-// Room for waves of up to `rows` rows, each of which needs `floats` of scratch.
-static Wave allocate_wave(Scratch *scratch, const int64_t *offsets, int64_t experts, int64_t rows, int64_t floats) {
-    int64_t bytes = floats * sizeof(float);
-    int64_t capacity = least(most(WAVE_BYTES / bytes, BLOCK_ROWS), WAVE_BYTES_MOST / bytes);
-    capacity = most(1, least(capacity, rows));
-    return (Wave){.offsets = offsets, .experts = experts, .capacity = capacity, .blocks = allocate(scratch, capacity, sizeof(Block))};
-}
-
-static void rewind_waves(Wave *wave) {
-    wave->first = wave->offsets[0];
-    wave->rows = wave->expert = 0;
-}
-
-static bool next_wave(Wave *wave) {
-    wave->first += wave->rows;
-    wave->rows = wave->count = 0;
-    while (wave->expert < wave->experts) {
-        int64_t left = wave->offsets[wave->expert + 1] - wave->first - wave->rows;
-        if (!left) {
-            wave->expert++;
-            continue;
-        }
-        int64_t rows = divide_up(left, divide_up(left, least(BLOCK_ROWS, wave->capacity)));
-        if (wave->rows + rows > wave->capacity) break;
-        wave->blocks[wave->count++] = (Block){wave->expert, wave->rows, rows};
-        wave->rows += rows;
-    }
-    return wave->rows > 0;
-}
+// One projection of a wave's rows, shared among threads.
 
 // out[r] = (x[r] times its expert's matrix) * scale * row_factors[r] + bias, for each row of a wave.
 typedef struct {
-    const Tensor *weights, *bias, *scale;
-    bool in_out;
-    const float *const *x;
+    const Linear *linear;
+    const float *const *x;     // each from `pack_row`
     const float *row_factors;  // may be NULL
     Rows out;
     const Wave *wave;
 } Projection;
 
-static Matrix matrix_of(const Projection *p, int64_t expert) {
-    const Tensor *t = p->weights;
-    int in = p->in_out ? 1 : 2, out = p->in_out ? 2 : 1;
+INLINE const Matmul *matmul_of(const Linear *linear) { return (const Matmul *)linear->matmul; }
+
+static Grid grid_of(const Tensor *t, int64_t expert) {
     int64_t size = size_of(t->dtype);
-    return (Matrix){span_of(t, expert, 0).at, t->dtype, t->shape[in], t->shape[out], t->stride[in] * size, t->stride[out] * size};
+    return (Grid){t->address ? span_of(t, expert, 0).at : NULL, t->dtype, t->stride[1] * size, t->stride[2] * size};
+}
+
+static Matrix matrix_of(const Linear *linear, int64_t expert) {
+    return (Matrix){
+        .data = grid_of(&linear->data, expert),
+        .scale = grid_of(&linear->group_scale, expert),
+        .zero = grid_of(&linear->zero, expert),
+        .inputs = linear->inputs,
+        .outputs = linear->data.shape[1],
+        .groups = linear->group_scale.shape[2],
+    };
+}
+
+// Makes `to` a row that the projection can read, of `from` times `factor`. They may be the same memory.
+static void pack_row(const Linear *linear, float *to, Span from, float factor) {
+    matmul_of(linear)->pack(to, from, linear->inputs, factor, linear->power_of_two_scales);
 }
 
 static void scale_and_add_bias(const Projection *p, const Block *block, int64_t begin, int64_t end) {
+    const Tensor *scales = &p->linear->output_scale, *biases = &p->linear->bias;
+    if (!scales->address && !biases->address && !p->row_factors) return;
     float scale[PIECE], bias[PIECE];
     for (; begin < end; begin += PIECE) {
         int64_t count = least(PIECE, end - begin);
-        if (p->scale->address) read_floats(scale, span_of(p->scale, block->expert, begin), count);
-        if (p->bias->address) read_floats(bias, span_of(p->bias, block->expert, begin), count);
+        if (scales->address) read_floats(scale, span_of(scales, block->expert, begin), count);
+        if (biases->address) read_floats(bias, span_of(biases, block->expert, begin), count);
         for (int64_t row = block->first; row < block->first + block->rows; row++) {
             float *out = row_at(p->out, row) + begin;
             for (int64_t i = 0; i < count; i += LANES) {
                 Floats value = load(out + i);
-                if (p->scale->address) value *= load(scale + i);
+                if (scales->address) value *= load(scale + i);
                 if (p->row_factors) value *= p->row_factors[row];
-                if (p->bias->address) value += load(bias + i);
+                if (biases->address) value += load(bias + i);
                 store(out + i, value);
             }
         }
@@ -95,34 +62,34 @@ typedef struct {
 static void project_units(const void *context, int64_t begin, int64_t end) {
     const Units *units = context;
     const Projection *p = units->projection;
-    const Matrix shape = matrix_of(p, 0);
+    const Matrix shape = matrix_of(p->linear, 0);
     const int64_t unit = units->width, per_block = divide_up(shape.outputs, unit);
     while (begin < end) {
         const Block *block = &p->wave->blocks[begin / per_block];
         int64_t first = begin % per_block, count = least(per_block - first, end - begin);
         begin += count;
+        const Matrix next = matrix_of(p->linear, block[begin < end].expert);
         Product product = {
-            .w = matrix_of(p, block->expert),
+            .w = matrix_of(p->linear, block->expert),
             .begin = first * unit,
             .end = least((first + count) * unit, shape.outputs),
-            .next = begin < end ? matrix_of(p, block[1].expert).at : NULL,
+            .next = begin < end ? &next : NULL,
             .x = p->x + block->first,
             .rows = block->rows,
             .out = {row_at(p->out, block->first), p->out.pitch},
         };
-        if (takes_dots(&shape)) multiply_by_dots(&product);
-        else multiply_by_outer_products(&product);
+        matmul_of(p->linear)->multiply(&product);
         // Whole vectors are read from these rows, and stale memory there could be slow subnormals.
         if (product.end == shape.outputs)
             for (int64_t row = 0; row < block->rows; row++) memset(row_at(product.out, row) + product.end, 0, sizeof(Floats));
-        if (p->scale->address || p->bias->address || p->row_factors) scale_and_add_bias(p, block, product.begin, product.end);
+        scale_and_add_bias(p, block, product.begin, product.end);
     }
 }
 
 static void project(const Team *team, const Projection *p) {
-    const Matrix shape = matrix_of(p, 0);
+    const Matrix shape = matrix_of(p->linear, 0);
     int64_t width = DOT_PANEL;
-    if (!takes_dots(&shape)) {
+    if (!matmul_of(p->linear)->takes_dots(&shape)) {
         // A unit's width is the length of its runs of memory, so it is as wide as keeps every thread busy.
         width = p->wave->rows <= TILE_ROWS * p->wave->count ? THIN_OUTER_STRIP : OUTER_STRIP;
         while (width > 128 && p->wave->count * divide_up(shape.outputs, width) < 4 * team->threads) width /= 2;

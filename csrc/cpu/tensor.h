@@ -1,13 +1,7 @@
-// Reading and writing strided tensors of any dtype as fp32, and scratch memory.
+// Reading and writing strided tensors of any dtype as fp32.
 
 // Row-wise loops work on this many values at a time, on the stack.
 enum { PIECE = 256, CACHE_LINE = 64 };
-
-INLINE int64_t size_of(Dtype dtype) {
-    if (dtype == INT8) return 1;
-    if (dtype == BFLOAT16 || dtype == FLOAT16) return 2;
-    return dtype == FLOAT32 || dtype == INT32 ? 4 : 8;
-}
 
 // Evenly spaced elements. `step` is in bytes.
 typedef struct {
@@ -15,6 +9,15 @@ typedef struct {
     int64_t step;
     Dtype dtype;
 } Span;
+
+// Rows of fp32.
+typedef struct {
+    float *data;
+    int64_t pitch;
+} Rows;
+
+INLINE float *row_at(Rows rows, int64_t row) { return rows.data + row * rows.pitch; }
+INLINE Span span_of_floats(float *row) { return (Span){(char *)row, sizeof *row, FLOAT32}; }
 
 // Row `row` of a matrix, from `column` on.
 INLINE Span span_of(const Tensor *t, int64_t row, int64_t column) {
@@ -34,8 +37,15 @@ static void copy_strided(char *to, int64_t to_step, const char *from, int64_t fr
 // Fills `to` with zeros up to the next whole vector, so that no loop needs a scalar tail.
 static void read_floats(float *to, Span from, int64_t count) {
     int64_t size = size_of(from.dtype), i = 0;
-    if (from.step == size)
-        for (; i + LANES <= count; i += LANES) store(to + i, load_as(from.dtype, from.at + i * size));
+#define WHOLE_VECTORS(dtype) \
+    case dtype: for (; i + LANES <= count; i += LANES) store(to + i, load_as(dtype, from.at + i * size_of(dtype))); break;
+    if (from.step == size) {
+        switch (from.dtype) {
+            WHOLE_VECTORS(BFLOAT16) WHOLE_VECTORS(FLOAT16) WHOLE_VECTORS(FLOAT32)
+            WHOLE_VECTORS(UINT8) WHOLE_VECTORS(FLOAT8_E4M3FN) WHOLE_VECTORS(E8M0)
+            default: break;
+        }
+    }
     for (; i < count; i += LANES) {
         char gathered[sizeof(Floats)] = {0};
         copy_strided(gathered, size, from.at + i * from.step, from.step, size, least(LANES, count - i));
@@ -83,38 +93,4 @@ static void zero_rows(const Tensor *t, int64_t begin, int64_t end) {
 // sum += factor * x, up to the next whole vector.
 static void add_scaled(float *sum, const float *x, float factor, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) store(sum + i, multiply_add(splat(factor), load(x + i), load(sum + i)));
-}
-
-// An op's allocations. It checks `failed` once, and releases them all together.
-typedef struct {
-    void *blocks[16];
-    int count;
-    bool failed;
-} Scratch;
-
-static void *allocate(Scratch *scratch, int64_t count, int64_t size) {
-    // Not posix_memalign: glibc cannot reuse the blocks that it frees for the same request, so the heap grows.
-    char *block = malloc(count * size + CACHE_LINE);
-    scratch->blocks[scratch->count++] = block;
-    scratch->failed |= !block;
-    return block ? block + -(uintptr_t)block % CACHE_LINE : NULL;
-}
-
-// Returns the op's status.
-static int release(Scratch *scratch) {
-    while (scratch->count) free(scratch->blocks[--scratch->count]);
-    return scratch->failed ? -1 : 0;
-}
-
-// Rows of fp32 scratch, padded so that tiles may overrun the width and neighbours use different cache sets.
-typedef struct {
-    float *data;
-    int64_t pitch;
-} Rows;
-
-INLINE int64_t pitch_for(int64_t width) { return round_up(width, 64) + 16; }
-INLINE float *row_at(Rows rows, int64_t row) { return rows.data + row * rows.pitch; }
-
-static Rows allocate_rows(Scratch *scratch, int64_t count, int64_t width) {
-    return (Rows){allocate(scratch, count * pitch_for(width), sizeof(float)), pitch_for(width)};
 }

@@ -8,8 +8,9 @@ import pytest
 from moe_hal._dispatch.dispatcher import forget_choices
 from moe_hal.backends.cpu._library import library
 
-# Builds for processors older than the host's: their compiler flags, and the feature that running them needs.
+# Builds for processors older than the host's: their compiler flags, and the feature that the host needs.
 OLDER_BUILDS = {
+    "avx512": ("-mno-avx512bf16", "avx512_bf16"),
     "avx2": ("-march=haswell", "avx2"),
     "portable": ("-U__AVX512F__ -U__AVX2__ -U__ARM_NEON", None),
 }

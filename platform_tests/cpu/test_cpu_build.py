@@ -65,9 +65,10 @@ def test_eight_processes_race_on_an_empty_cache(compiler, tmp_path):
         for racer in racers:
             if racer.poll() is None:
                 fresh_process.stop(racer)
-    assert len(os.listdir(cache)) == 1
+    assert len(os.listdir(cache)) == 2, "the ops, and the matmul of one format"
+    before = arrivals.read_text()
     fresh_process.run("check_experts()", **variables)
-    assert arrivals.read_text() == "\n" * 8, "a ninth process built again"
+    assert arrivals.read_text() == before, "a ninth process built again"
 
 
 def test_a_process_killed_while_compiling_leaves_nothing_in_the_way(compiler, tmp_path):
@@ -83,7 +84,7 @@ def test_a_process_killed_while_compiling_leaves_nothing_in_the_way(compiler, tm
     fresh_process.run("check_experts()", MOE_HAL_CACHE_DIR=cache, **variables)
 
     # Loading half a library would crash the process.
-    (entry,) = cache.iterdir()
+    entry = max(cache.iterdir())
     size = entry.stat().st_size
     os.truncate(entry, size // 2)
     fresh_process.run("check_experts()", MOE_HAL_CACHE_DIR=cache, **variables)
@@ -109,6 +110,30 @@ def test_a_child_forked_during_a_build(compiler, tmp_path):
     fresh_process.run(code, MOE_HAL_CACHE_DIR=tmp_path / "cache", **variables)
 
 
+def test_threads_share_a_build_and_wait_for_no_other(compiler, tmp_path):
+    builds, proceed = tmp_path / "builds", tmp_path / "proceed"
+    pause = f'case "$*" in *INT8*) echo >> {builds}; while [ ! -e {proceed} ]; do sleep 0.05; done;; esac'
+    code = f"""
+        import signal, time
+        from concurrent.futures import ThreadPoolExecutor
+        signal.alarm(200)  # a hang is a failure
+        with ThreadPoolExecutor(3) as pool:
+            int8 = weights.quantize("int8")
+            places = "input", "output"
+            waiting = [pool.submit(mh.experts, x, routing, int8, weight_at=at, backend="cpu") for at in places]
+            while not os.path.exists("{builds}"):
+                time.sleep(0.01)
+            check_experts()  # which builds a matmul of its own
+            mh.swiglu(x, backend="cpu")
+            assert not any(call.done() for call in waiting)
+            open("{proceed}", "w").close()
+        assert_close(waiting[1].result(), reference.experts(x, routing, int8))
+    """
+    variables = {"CC": compiler_that(pause, compiler, tmp_path), "MOE_HAL_CFLAGS": QUICK_BUILD}
+    fresh_process.run(code, MOE_HAL_CACHE_DIR=tmp_path / "cache", **variables)
+    assert builds.read_text() == "\n"
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 def test_processors_with_different_features_share_a_cache_but_not_a_build(compiler, tmp_path, monkeypatch):
     # The same command line on each, as with -march=native.
@@ -117,7 +142,8 @@ def test_processors_with_different_features_share_a_cache_but_not_a_build(compil
     monkeypatch.setenv("MOE_HAL_CACHE_DIR", str(tmp_path / "cache"))
     for features, entries in ("-mno-sse4.2", 1), ("-msse4.2", 2), ("-mno-sse4.2", 2):
         monkeypatch.setenv("PROCESSOR", features)
-        loaded = _library._library_or_failure.__wrapped__(f"sh {script}", f"{QUICK_BUILD} -march=x86-64")
+        _library._toolchain.cache_clear()
+        loaded = _library._library_or_failure.__wrapped__(f"sh {script}", f"{QUICK_BUILD} -march=x86-64", "library.c")
         assert isinstance(loaded, _library.Library), loaded
         assert len(os.listdir(tmp_path / "cache")) == entries
 

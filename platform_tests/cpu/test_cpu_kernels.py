@@ -43,9 +43,8 @@ def check_experts(x, routing, weights, **options):
 @pytest.mark.parametrize("op", ["route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts"])
 def test_conformance(op):
     results = [conformance.run(case, Target("numpy"), "cpu") for case in conformance.cases(op) if not case.large]
-    assert [str(result) for result in results if result.status == "fail"] == []
-    assert all("FP8" in result.detail for result in results if result.status == "unsupported")
-    assert any(result.status == "pass" for result in results)
+    assert results
+    assert [str(result) for result in results if result.status in ("fail", "unsupported")] == []
 
 
 @LAYOUTS
