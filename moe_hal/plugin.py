@@ -1,6 +1,6 @@
 """What a backend is written against. In-tree backends import nothing else of moe_hal."""
 
-from moe_hal._base.errors import KernelUnavailable
+from moe_hal._base.errors import KernelFailedError, KernelUnavailable, warn_once
 from moe_hal._contract import (
     SCORINGS,
     Activation,
@@ -25,9 +25,12 @@ from moe_hal._contract import (
 from moe_hal._dispatch.backend import Backend, Evidence, Kernel, Runner, any_count
 from moe_hal._dispatch.dispatcher import run_primitive
 from moe_hal._dispatch.platform import hardware_of, platform_of
+from moe_hal._dispatch.tracing import run_call
 from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, round_rows_to_fp8
-from moe_hal._frameworks import CPU, FLOATS, ITEM_SIZE, Device, Framework, Tensor, framework_of
+from moe_hal._frameworks import CPU, FLOATS, INDICES, ITEM_SIZE, Device, Framework, Tensor, framework_of
+from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
+from moe_hal._frameworks.writes import spread
 from moe_hal._kit.cache import cached_build
 from moe_hal._kit.primitives import experts_from_primitives
 from moe_hal._kit.vendor import (
@@ -46,6 +49,7 @@ __all__ = [
     "FLOATS",
     "FORMATS",
     "FP8_BLOCK",
+    "INDICES",
     "ITEM_SIZE",
     "SCORINGS",
     "Activation",
@@ -58,6 +62,7 @@ __all__ = [
     "Framework",
     "GroupedGemmCall",
     "Kernel",
+    "KernelFailedError",
     "KernelUnavailable",
     "Linear",
     "PermuteCall",
@@ -74,6 +79,7 @@ __all__ = [
     "any_count",
     "cached_build",
     "check_call",
+    "check_tensor",
     "chunks",
     "dtype_objection",
     "experts_from_primitives",
@@ -90,9 +96,12 @@ __all__ = [
     "make_finite",
     "platform_of",
     "round_rows_to_fp8",
+    "run_call",
     "run_primitive",
     "scores_and_choice",
     "scratch_values",
+    "spread",
     "swiglu_objection",
     "vendor_kernel",
+    "warn_once",
 ]

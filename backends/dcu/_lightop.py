@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from typing import Any
 
 from moe_hal.plugin import (
+    Device,
     GroupedGemmCall,
+    KernelUnavailable,
     SwigluCall,
     Tensor,
     UnpermuteCall,
     aligned,
+    any_count,
+    chunks,
     dtype_objection,
     gemm_objection,
     host_bounds,
@@ -22,6 +27,11 @@ from moe_hal.plugin import (
 
 _HALVES = ("bfloat16", "float16")
 _VECTOR = 8  # halves in a 16-byte load
+_SLOT_COUNTS = (2, 4, 8)  # ep_gather reads one of these numbers of slots, whatever a token has
+_GRID_ROWS = 65535  # it gives each token a row of the launch grid, and does not check the launch
+
+# The device for which each of the GEMM's code objects was loaded.
+_loaded_for: dict[str, Device] = {}
 
 
 def _ragged(*widths: int) -> str | None:
@@ -33,7 +43,20 @@ def _gemm_objection(call: GroupedGemmCall) -> str | None:
     return gemm_objection(call, _HALVES) or _ragged(*call.weights.shape[1:])
 
 
+def _require_assembly(call: GroupedGemmCall) -> None:
+    """The GEMM is prebuilt assembly. If that does not load, lightop ends the process, with status 0."""
+    dtype = "bf16" if call.fw.dtype(call.rows) == "bfloat16" else "fp16"
+    name = f"groupgemm_{dtype}_MT256X256X64_{'TN' if call.layout == 'out_in' else 'NN'}.co"
+    # lightop sets the variable when it is imported, and its loader joins the parts just so.
+    path, device = f"{os.environ.get('LIGHTOP_ASM_DIR', '')}groupgemm/{name}", call.fw.device(call.rows)
+    if not os.path.isfile(path):
+        raise KernelUnavailable(f"lightop has no GEMM for this card: {path} does not exist")
+    if _loaded_for.setdefault(path, device) != device:
+        raise KernelUnavailable(f"lightop loads its GEMM for one device in a process, and that is {_loaded_for[path]}")
+
+
 def _grouped_gemm(gemm_ops: Any, call: GroupedGemmCall) -> Tensor:
+    _require_assembly(call)
     fw, rows, transposed = call.fw, aligned(call.fw, call.rows), call.layout == "out_in"
     y = fw.zeros([rows.shape[0], call.weights.shape[1 if transposed else 2]], fw.dtype(rows), rows)
     weights, spans = fw.detach(call.weights), itertools.pairwise(host_bounds(call))
@@ -57,24 +80,59 @@ def _swiglu(lightop: Any, call: SwigluCall) -> Tensor:
 
 
 def _unpermute_objection(call: UnpermuteCall) -> str | None:
-    return dtype_objection(call, _HALVES) or _ragged(call.rows.shape[1])
+    top_k, most = call.row_of.shape[1], _SLOT_COUNTS[-1]
+    too_many = f"it sums at most {most} slots per token, not {top_k}" if top_k > most else None
+    return dtype_objection(call, _HALVES) or _ragged(call.rows.shape[1]) or too_many
 
 
 def _unpermute(moe: Any, call: UnpermuteCall) -> Tensor:
-    fw, rows = call.fw, aligned(call.fw, call.rows)
+    fw, rows, (tokens, top_k) = call.fw, aligned(call.fw, call.rows), call.row_of.shape
+    spare = next(count for count in _SLOT_COUNTS if count >= top_k) - top_k
+
+    def padded(slots: Tensor, dtype: str, filler: int) -> Tensor:
+        slots = aligned(fw, slots, dtype)
+        return fw.concat([slots, fw.full([tokens, spare], filler, dtype, rows)], 1) if spare else slots
+
     real = in_range(call.row_of, rows.shape[0])
-    weights = fw.cast(real, "float32") if call.weights is None else fw.where(real, call.weights, 0)
+    weights = padded(real if call.weights is None else fw.where(real, call.weights, 0), "float32", 0)
     # Of an expert id the op asks only whether it is negative, which skips the slot.
-    ids, row_of = fw.cast(real, "int64") - 1, fw.where(real, call.row_of, 0)
-    y = fw.empty([call.row_of.shape[0], rows.shape[1]], fw.dtype(rows), rows)
-    moe.ep_gather(rows, aligned(fw, ids), aligned(fw, weights, "float32"), aligned(fw, row_of, "int32"), None, y)
+    ids, row_of = padded(fw.cast(real, "int64") - 1, "int64", -1), padded(fw.where(real, call.row_of, 0), "int32", 0)
+    y = fw.empty([tokens, rows.shape[1]], fw.dtype(rows), rows)
+    for part in chunks(tokens, 1, _GRID_ROWS):
+        moe.ep_gather(rows, ids[part], weights[part], row_of[part], None, y[part])
     return y
 
 
-_kernel = functools.partial(vendor_kernel, framework="torch")
+_kernel = functools.partial(vendor_kernel, framework="torch", token_range=any_count)
 
+# Where two packages are named, the second is the op's place before lightop's reorganisation of 2026.
 KERNELS = [
-    _kernel("grouped_gemm", "lightop", _grouped_gemm, _gemm_objection, package="lightop.gemm_ops", waits_for_host=True),
-    _kernel("swiglu", "lightop", _swiglu, _swiglu_objection, package="lightop"),
-    _kernel("unpermute", "lightop", _unpermute, _unpermute_objection, package="lightop.moe"),
+    _kernel(
+        "grouped_gemm",
+        "lightop",
+        _grouped_gemm,
+        _gemm_objection,
+        package=["lightop.gemm_ops", "lightop"],
+        needs=["grougemm_bf16_fp16"],
+        formats=("dense",),
+        waits_for_host=True,
+        only_if_forced="it leaks device memory on every call",
+    ),
+    _kernel(
+        "swiglu",
+        "lightop",
+        _swiglu,
+        _swiglu_objection,
+        package="lightop",
+        needs=["fuse_silu_and_mul"],
+        activations=("silu",),
+    ),
+    _kernel(
+        "unpermute",
+        "lightop",
+        _unpermute,
+        _unpermute_objection,
+        package=["lightop.moe", "lightop:op"],
+        needs=["ep_gather"],
+    ),
 ]

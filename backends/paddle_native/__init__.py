@@ -6,9 +6,9 @@ from moe_hal.plugin import Backend, Evidence, Kernel
 
 
 def _kernels() -> list[Kernel]:
-    from moe_hal.backends.paddle_native._kernels import KERNELS
+    from moe_hal.backends.paddle_native import _experts, _primitives
 
-    return KERNELS
+    return [*_primitives.KERNELS, *_experts.KERNELS]
 
 
 BACKEND = Backend(

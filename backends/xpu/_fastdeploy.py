@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from moe_hal.backends.xpu._slots import fill_skipped_slots
-from moe_hal.plugin import ExpertsCall, Tensor, aligned, experts_objection, vendor_kernel
+from moe_hal.plugin import ExpertsCall, Tensor, aligned, any_count, experts_objection, vendor_kernel
 
 # What dispatch and the FFN call each kind of weights. An FFN that predates these names for it takes any
 # unknown one to mean the same.
 _QUANT_METHODS = {
-    None: ("w16a16", "w_bfloat16_a_bfloat16"),
+    "dense": ("w16a16", "w_bfloat16_a_bfloat16"),
     "int8": ("weight_only_int8", "w_channelwise_int8_a_float32"),
 }
 _INT8_MAX = 127.0
@@ -18,13 +18,13 @@ _NO_HADAMARD = -1
 
 
 def _objection(call: ExpertsCall) -> str | None:
-    return experts_objection(call, ["bfloat16"], quantized=["int8"])
+    return experts_objection(call, ["bfloat16"])
 
 
 def _experts(ops: Any, call: ExpertsCall) -> Tensor:
     fw, w = call.fw, call.weights
     weights, ids, served = fill_skipped_slots(call)
-    (tokens, top_k), (dispatch_method, ffn_method) = ids.shape, _QUANT_METHODS[w.quantization]
+    (tokens, top_k), (dispatch_method, ffn_method) = ids.shape, _QUANT_METHODS[w.linears[0].format.name]
     count = tokens * top_k
     # Only the length of the list of counts is read, so nothing waits for the host.
     rows, row_of, offsets, _, _ = ops.ep_moe_expert_dispatch(
@@ -41,6 +41,15 @@ def _experts(ops: Any, call: ExpertsCall) -> Tensor:
 
 KERNELS = [
     vendor_kernel(
-        "experts", "fastdeploy", _experts, _objection, framework="paddle", package="fastdeploy.model_executor.ops.xpu"
+        "experts",
+        "fastdeploy",
+        _experts,
+        _objection,
+        framework="paddle",
+        package="fastdeploy.model_executor.ops.xpu",
+        needs=["ep_moe_expert_dispatch", "moe_expert_ffn", "ep_moe_expert_combine"],
+        formats=tuple(_QUANT_METHODS),
+        activations=("silu",),
+        token_range=any_count,
     )
 ]

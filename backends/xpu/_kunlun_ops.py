@@ -6,16 +6,25 @@ import functools
 from typing import Any
 
 from moe_hal.backends.xpu._slots import fill_skipped_slots
-from moe_hal.plugin import ExpertsCall, SwigluCall, Tensor, aligned, experts_objection, swiglu_objection, vendor_kernel
+from moe_hal.plugin import (
+    ExpertsCall,
+    SwigluCall,
+    Tensor,
+    aligned,
+    any_count,
+    experts_objection,
+    swiglu_objection,
+    vendor_kernel,
+)
 
 _DTYPES = ("bfloat16", "float16")
-_MOST_EXPERTS = 512
+_MOST_EXPERTS = 512  # no limit is published, and a sort that overran its tables could end the process
 _CLUSTERS = 12  # the sort counts tokens per cluster of the chip
 
 
 def _objection(call: ExpertsCall) -> str | None:
     if call.weights.num_experts > _MOST_EXPERTS:
-        return f"it sorts at most {_MOST_EXPERTS} experts, not {call.weights.num_experts}"
+        return f"it is given at most {_MOST_EXPERTS} experts, not {call.weights.num_experts}"
     return experts_objection(call, _DTYPES)
 
 
@@ -63,9 +72,18 @@ def _swiglu(ops: Any, call: SwigluCall) -> Tensor:
     return y
 
 
-_kernel = functools.partial(vendor_kernel, framework="torch", package="kunlun_ops")
+_kernel = functools.partial(
+    vendor_kernel, framework="torch", package="kunlun_ops", activations=("silu",), token_range=any_count
+)
 
 KERNELS = [
-    _kernel("experts", "kunlun_ops", _experts, _objection),
-    _kernel("swiglu", "kunlun_ops", _swiglu, functools.partial(swiglu_objection, dtypes=_DTYPES)),
+    _kernel(
+        "experts",
+        "kunlun_ops",
+        _experts,
+        _objection,
+        needs=["gen_block_statistic", "moe_pre_sorted", "moe_fc", "swiglu", "moe_post"],
+        formats=("dense",),
+    ),
+    _kernel("swiglu", "kunlun_ops", _swiglu, functools.partial(swiglu_objection, dtypes=_DTYPES), needs=["swiglu"]),
 ]

@@ -18,12 +18,24 @@ from moe_hal._frameworks import Framework, Tensor
 
 
 @functools.cache
-def _import(package: str) -> ModuleType | str:
+def _import(package: str, needs: tuple[str, ...]) -> ModuleType | str:
     """The module, or why there is none. A failing import can take seconds, so it is tried once."""
+    name, _, attribute = package.partition(":")
     try:
-        return importlib.import_module(package)
+        module: ModuleType = importlib.import_module(name)
+        module = getattr(module, attribute) if attribute else module
     except Exception as error:  # a missing driver library raises all sorts
-        return describe(error)
+        return f"{package} cannot be imported ({describe(error)})"
+    # Some packages import, empty, when their compiled library does not.
+    missing = [op for op in needs if not hasattr(module, op)]
+    return f"{package} has no {missing[0]}" if missing else module
+
+
+def _find(packages: Sequence[str], needs: tuple[str, ...]) -> ModuleType:
+    for package in packages:
+        if not isinstance(module := _import(package, needs), str):
+            return module
+    raise KernelUnavailable(f"{_import(packages[0], needs)}; install the vendor's build of it")
 
 
 def vendor_kernel(
@@ -33,15 +45,20 @@ def vendor_kernel(
     objection: Callable[[Any], str | None],
     *,
     framework: str,
-    package: str,
-    waits_for_host: bool = False,
+    package: str | Sequence[str],
+    needs: Sequence[str] = (),
+    **fields: Any,
 ) -> Kernel:
-    """A kernel that calls `run(module, call)`, with `package` imported and the call's device current."""
+    """A kernel that calls `run(module, call)`, with `package` imported and the call's device current.
+
+    Args:
+        package: A module's name, or "module:attribute". Of several, the first that has all of `needs` serves.
+        needs: The names in that module which `run` calls.
+        fields: More of `Kernel`'s, such as `formats` or `waits_for_host`.
+    """
 
     def prepare(first_call: Call) -> Runner:
-        module = _import(package)
-        if isinstance(module, str):
-            raise KernelUnavailable(f"{package} cannot be imported ({module}); install the vendor's build of it")
+        module = _find([package] if isinstance(package, str) else package, tuple(needs))
         fw, device = first_call.fw, first_call.fw.device(lead_tensor(first_call))
 
         def runner(call: Call) -> Any:
@@ -50,7 +67,7 @@ def vendor_kernel(
 
         return runner
 
-    return Kernel(op, name, None, objection, prepare, (framework,), waits_for_host)
+    return Kernel(op, name, objection=objection, prepare=prepare, frameworks=(framework,), **fields)
 
 
 def is_aligned(fw: Framework, tensor: Tensor) -> bool:
@@ -83,27 +100,26 @@ def dtype_objection(call: Call, dtypes: Sequence[str]) -> str | None:
     return unless_among("dtype", call.fw.dtype(lead_tensor(call)), dtypes)
 
 
-def _weights_objection(fw: Framework, stacks: Sequence[Tensor], accepted: Sequence[str]) -> str | None:
-    if not all(is_aligned(fw, stack) for stack in stacks):
-        return "the weights are strided or unaligned, and a repacked copy would miss in-place updates"
-    return unless_among("weights in", fw.dtype(stacks[0]), accepted)
+def _repacking_objection(fw: Framework, *stacks: Tensor) -> str | None:
+    if all(is_aligned(fw, stack) for stack in stacks):
+        return None
+    return "the weights are strided or unaligned, and a repacked copy would miss in-place updates"
 
 
 def swiglu_objection(call: SwigluCall, dtypes: Sequence[str]) -> str | None:
-    """For an op that computes `silu(first half) * second half` and nothing more."""
+    """For an op that computes `activation(first half) * second half` and nothing more."""
     return (
         dtype_objection(call, dtypes)
-        or unless_among("activation", call.activation.kind, ["silu"])
         or ("it needs the gate in the first half, not interleaved" if call.interleaved else None)
         or ("it takes no row_scale" if call.row_scale is not None else None)
     )
 
 
 def gemm_objection(call: GroupedGemmCall, dtypes: Sequence[str]) -> str | None:
-    """For an op that multiplies by unquantised weights and nothing more."""
+    """For an op that multiplies and nothing more."""
     return (
         dtype_objection(call, dtypes)
-        or _weights_objection(call.fw, [call.weights], [call.fw.dtype(call.rows)])
+        or _repacking_objection(call.fw, call.weights)
         or ("it adds no bias" if call.bias is not None else None)
     )
 
@@ -113,17 +129,15 @@ def experts_objection(
     dtypes: Sequence[str],
     *,
     layouts: Sequence[str] = ("out_in",),
-    activations: Sequence[str] = ("silu",),
-    quantized: Sequence[str] = (),
+    weight_at: Sequence[str] = ("output",),
 ) -> str | None:
-    """For an op that computes plain gated experts, weighted at their output. `quantized` are weight dtypes."""
+    """For an op that computes plain gated experts. Its kernel lists the formats and activations."""
     weights = call.weights
     return (
         dtype_objection(call, dtypes)
-        or _weights_objection(call.fw, [weights.gate_up, weights.down], [call.fw.dtype(call.x), *quantized])
+        or _repacking_objection(call.fw, weights.gate_up, weights.down)
         or unless_among("layout", weights.layout, layouts)
-        or unless_among("activation", call.activation.kind, activations)
-        or unless_among("weight_at", call.weight_at, ["output"])
+        or unless_among("weight_at", call.weight_at, weight_at)
         or ("it needs the gate in the first half, not interleaved" if weights.interleaved else None)
         or ("it adds no biases" if weights.gate_up_bias is not None or weights.down_bias is not None else None)
         or ("its vendor does not promise batch invariance" if call.batch_invariant else None)

@@ -142,17 +142,21 @@ class Trial:
             for result, before, again in zip(results, _tensors_of(first), _tensors_of(second), strict=True):
                 assert_same_bits(again, result, "the results of two equal calls")
                 require(
-                    not result.size or self.target.fw.pointer(before) != self.target.fw.pointer(again),
+                    not self._share_an_address(before, again),
                     "two calls returned the same memory; expected a new tensor from each",
                 )
         return type(first)(*results) if isinstance(first, tuple) else results[0]
+
+    def _share_an_address(self, result: Tensor, other: Tensor) -> bool:
+        fw = self.target.fw
+        return 0 not in result.shape and fw.has_address(result) and fw.pointer(result) == fw.pointer(other)
 
     def _download(self, tensor: Tensor, placed: Mapping[str, Placed]) -> Any:
         fw, target = self.target.fw, self.target
         require(isinstance(tensor, fw.tensor_type), f"a result is a {type(tensor).__name__}; expected a tensor")
         require(fw.device(tensor) == target.device, f"a result is on {fw.device(tensor)}; expected {target.device}")
         for name, argument in placed.items():
-            require(0 in tensor.shape or fw.pointer(tensor) != fw.pointer(argument.tensor), f"a result aliases {name}")
+            require(not self._share_an_address(tensor, argument.tensor), f"a result aliases {name}")
         return to_numpy(tensor).copy()
 
     def record(self, error: float) -> None:

@@ -1,13 +1,9 @@
 import itertools
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import moe_hal as mh
-from moe_hal import _ops
-from moe_hal._base import errors
+from moe_hal._dispatch import tracing
 from moe_hal.integrations import fastdeploy as fd
 from moe_hal.testing import (
     Target,
@@ -82,8 +78,8 @@ def test_every_path_can_be_captured(target, weight_at, capture, assign):
 @pytest.mark.parametrize("in_advance", [0, 1])
 def test_the_permute_switch_takes_the_five_steps(in_advance, monkeypatch):
     set_switches(monkeypatch, 1, in_advance)
-    calls, run = [], _ops._run
-    monkeypatch.setattr(_ops, "_run", lambda call, backend: calls.append(call) or run(call, backend))
+    calls, runner_for = [], tracing.runner_for
+    monkeypatch.setattr(tracing, "runner_for", lambda call, backend: calls.append(call) or runner_for(call, backend))
     prefill(Target("numpy"))
     permute, *_, first, swiglu, second, unpermute = calls
     assert (permute.alignment, first.layout, second.layout) == (128, "in_out", "in_out")
@@ -110,74 +106,3 @@ def test_autograd_is_ignored(target, weight_at, track_gradients):
 def test_bad_counts_are_named(counts):
     with pytest.raises(ValueError, match="recv_num_tokens_per_expert_list is"):
         prefill(Target("numpy"), counts=counts)
-
-
-@pytest.fixture
-def paddle_ops(monkeypatch):
-    """NumPy stand-ins for the ops that Paddle has only on accelerators, after their documentation."""
-    paddle = pytest.importorskip("paddle")
-    if not hasattr(paddle.nn.functional, "moe_unpermute"):
-        pytest.skip("needs Paddle's MoE ops")
-    from moe_hal.integrations.fastdeploy import _paddle_ffn
-
-    tensor, state = Target("paddle").tensor, SimpleNamespace(calls=[], ignores_weights=False)
-
-    def values(*tensors):
-        return [to_numpy(t).astype("float32") for t in tensors]
-
-    def moe_permute(x, scale, ids, probs, num_experts, tokens_per_expert, padding_alignment):
-        assert (scale, ids.dtype, probs.dtype) == (None, paddle.int32, paddle.float32)
-        starts = np.cumsum([0, *(-(-n // padding_alignment) * padding_alignment for n in tokens_per_expert)])
-        x, ids, probs = values(x, ids, probs)
-        rows, row_probs = np.full((starts[-1], H), np.nan), np.zeros((starts[-1], 1))
-        row_map = np.full((len(x), num_experts), -1)
-        for expert in range(num_experts):
-            tokens, slots = np.nonzero(ids == expert)
-            places = row_map[tokens, expert] = starts[expert] + np.arange(len(tokens))
-            rows[places], row_probs[places, 0] = x[tokens], probs[tokens, slots]
-        return tensor(rows, "bfloat16"), tensor(row_map, "int32"), tensor(row_probs, "float32"), None
-
-    def batched_gemm(lhs, rhs, batch_sizes):
-        assert sum(batch_sizes) == lhs.shape[0]
-        lhs, rhs = values(lhs, rhs)
-        blocks = np.split(lhs, np.cumsum(batch_sizes)[:-1])
-        return tensor(np.concatenate([a @ b for a, b in zip(blocks, rhs, strict=True)]), "bfloat16")
-
-    def moe_unpermute(rows, row_map, ids, row_probs, tokens, num_experts, using_weighted_combine=False):
-        state.calls.append(using_weighted_combine)
-        assert row_map.shape == [tokens, num_experts]
-        (rows, row_probs), row_map = values(rows, row_probs), to_numpy(row_map)
-        rows = rows * row_probs if using_weighted_combine and not state.ignores_weights else rows
-        return tensor(np.where(row_map[:, :, None] >= 0, rows[row_map], 0).sum(1), "bfloat16"), None
-
-    monkeypatch.setattr(paddle.nn.functional, "moe_permute", moe_permute)
-    monkeypatch.setattr(paddle.nn.functional, "moe_unpermute", moe_unpermute)
-    monkeypatch.setattr(paddle.nn.functional, "swiglu", mh.swiglu)
-    monkeypatch.setattr(paddle.incubate.nn.functional, "batched_gemm", batched_gemm)
-    monkeypatch.setattr(_paddle_ffn, "_has_ops", lambda device: True)
-    monkeypatch.setattr(_paddle_ffn, "_is_right", {})
-    monkeypatch.setattr(errors, "_warned", {})
-    return state
-
-
-@pytest.mark.filterwarnings("error::moe_hal.FallbackWarning")
-@pytest.mark.parametrize(("in_advance", "has_fleet"), [(0, True), (1, True), (1, False)])
-def test_paddle_s_own_ops_serve_where_they_exist(paddle_ops, in_advance, has_fleet, monkeypatch):
-    set_switches(monkeypatch, 1, in_advance)
-    fused_calls = []
-    fleet = SimpleNamespace(fused_swiglu_scale=lambda x, scale: fused_calls.append(1) or mh.swiglu(x, scale))
-    monkeypatch.setitem(sys.modules, "paddlefleet_ops", fleet if has_fleet else None)
-    for counts in COUNTS, [128, 128, 128, 0], []:
-        assert_close(prefill(Target("paddle"), counts=counts), reference.experts(X, ROUTING, WEIGHTS))
-    assert paddle_ops.calls == [not in_advance] * 2
-    assert len(fused_calls) == (2 if in_advance and has_fleet else 0)
-
-
-def test_paddle_s_ops_are_dropped_if_their_first_result_is_wrong(paddle_ops, monkeypatch):
-    set_switches(monkeypatch, 1, 0)
-    paddle_ops.ignores_weights = True
-    with pytest.warns(mh.FallbackWarning, match="their result is off by"):
-        results = [prefill(Target("paddle")) for _ in range(2)]
-    assert len(paddle_ops.calls) == 1
-    for y in results:
-        assert_close(y, reference.experts(X, ROUTING, WEIGHTS))

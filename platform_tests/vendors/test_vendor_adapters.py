@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+import support_survey
 from vendor_stand_ins import VENDORS, install, install_ops, paddlenlp_ops, pose_as
 
 import moe_hal as mh
@@ -23,23 +24,23 @@ SERVED = [
     ("xpu-torch", "swiglu"),
     ("hpu-paddle", "experts"),
     ("hpu-torch", "experts"),
-    *(("dcu-torch", op) for op in ("grouped_gemm", "swiglu", "unpermute")),
-    *(("paddle_native-paddle", op) for op in ("permute", "grouped_gemm", "swiglu", "unpermute")),
+    *(("dcu-torch", op) for op in ("swiglu", "unpermute")),
+    *(("paddle_native-paddle", op) for op in ("permute", "grouped_gemm", "swiglu", "unpermute", "experts")),
 ]
-FUSED = [vendor for vendor, op in SERVED if op == "experts"]
+FUSED = ["xpu-paddle", "xpu-torch", "hpu-paddle", "hpu-torch"]
 
 
 def backend_of(vendor):
     return vendor.partition("-")[0]
 
 
-def arguments(target, op, dtype="bfloat16", tokens=24, **options):
+def arguments(target, op, dtype="bfloat16", tokens=24, experts=6, top_k=2, **options):
     rng = np.random.default_rng(1)
-    weights = target.weights(random_weights(6, 32, 16, dtype, **options))
-    factors, ids = map(target.tensor, random_routing(tokens, 6, 2))
+    weights = target.weights(random_weights(experts, 32, 16, dtype, **options))
+    factors, ids = map(target.tensor, random_routing(tokens, experts, top_k))
     x = target.tensor(rng.standard_normal((tokens, 32)), dtype)
     return {
-        "permute": (x, ids, 6),
+        "permute": (x, ids, experts),
         "grouped_gemm": (x, weights.gate_up, target.tensor([0, 3, 3, 9, 10, 20, 22], "int32")),
         "swiglu": (x,),
         "unpermute": (x, ids, factors),
@@ -53,13 +54,20 @@ def assert_right(op, args, **kwargs):
 
 
 @pytest.mark.parametrize(("vendor", "op"), SERVED)
-def test_adapter_is_chosen_and_passes_the_conformance_suite(monkeypatch, vendor, op):
-    target = install(monkeypatch, vendor)
-    assert mh.explain(getattr(mh, op), *arguments(target, op)).backend == backend_of(vendor)
-    (kernel,) = [name for name in conformance.kernels(target, op) if name.startswith(f"{backend_of(vendor)}:")]
-    results = [conformance.run(case, target, kernel) for case in conformance.cases(op) if not case.large]
-    assert [str(result) for result in results if result.status == "fail"] == []
-    assert any(result.status == "pass" for result in results)
+def test_adapter_is_chosen(monkeypatch, vendor, op):
+    args = arguments(install(monkeypatch, vendor), op)
+    assert mh.explain(getattr(mh, op), *args).backend == backend_of(vendor)
+
+
+@pytest.mark.parametrize(("vendor", "op"), [*SERVED, ("dcu-torch", "grouped_gemm")])
+def test_adapter_passes_the_conformance_suite(monkeypatch, vendor, op):
+    target, cases = install(monkeypatch, vendor), [case for case in conformance.cases(op) if not case.large]
+    for kernel in [name for name in conformance.kernels(target, op) if name.startswith(f"{backend_of(vendor)}:")]:
+        results = [conformance.run(case, target, kernel) for case in cases]
+        assert [str(result) for result in results if result.status == "fail"] == []
+        assert any(result.status == "pass" for result in results), kernel
+        declined = [case for case, result in zip(cases, results, strict=True) if result.status == "unsupported"]
+        assert not [case for case in declined if support_survey.takes_all_of(case, target, kernel)]
 
 
 @pytest.mark.parametrize("vendor", ["dcu-torch", "paddle_native-paddle"])
@@ -78,16 +86,20 @@ def test_paddle_permute_with_alignment(monkeypatch, ids):
         assert_close(got, expected, 0)
 
 
-@pytest.mark.parametrize("vendor", ["dcu-torch", "paddle_native-paddle"])
-def test_composite_experts_is_built_on_the_native_primitives(monkeypatch, vendor):
-    target = install(monkeypatch, vendor)
-    module = sys.modules["lightop.gemm_ops" if vendor == "dcu-torch" else "paddle.incubate.nn.functional"]
-    name = "grougemm_bf16_fp16" if vendor == "dcu-torch" else "batched_gemm"
-    args, calls, gemm = arguments(target, "experts"), [], getattr(module, name)
+@pytest.mark.parametrize(
+    ("vendor", "package", "name", "count"),
+    [
+        ("dcu-torch", "lightop.moe", "ep_gather", 1),
+        ("paddle_native-paddle", "paddle.incubate.nn.functional", "batched_gemm", 2),
+    ],
+)
+def test_composite_experts_is_built_on_the_native_primitives(monkeypatch, vendor, package, name, count):
+    target, module = install(monkeypatch, vendor), sys.modules[package]
+    args, calls, op = arguments(target, "experts", activation="gelu"), [], getattr(module, name)
     assert_right("experts", args)
-    monkeypatch.setattr(module, name, lambda *args: calls.append(1) or gemm(*args))
+    monkeypatch.setattr(module, name, lambda *args: calls.append(1) or op(*args))
     assert_right("experts", args)
-    assert len(calls) == 2
+    assert len(calls) == count
 
 
 @pytest.mark.parametrize(
@@ -99,13 +111,13 @@ def test_composite_experts_is_built_on_the_native_primitives(monkeypatch, vendor
         ("xpu-torch", "swiglu", "rough sigmoid", {"dtype": "float16"}),
         ("hpu-paddle", "experts", "exclusive range", {}),
         ("hpu-torch", "experts", "exclusive range", {"layout": "in_out"}),
-        ("dcu-torch", "grouped_gemm", "whole tiles only", {}),
         ("dcu-torch", "swiglu", "swapped halves", {}),
         ("dcu-torch", "unpermute", "no skipping", {}),
         ("paddle_native-paddle", "permute", "unstable order", {}),
         ("paddle_native-paddle", "grouped_gemm", "tf32", {"dtype": "float32"}),
         ("paddle_native-paddle", "swiglu", "rough sigmoid", {"dtype": "float32"}),
         ("paddle_native-paddle", "unpermute", "ignored weights", {}),
+        ("paddle_native-paddle", "experts", "ignored weights", {"layout": "in_out"}),
     ],
 )
 def test_subtly_wrong_op_is_demoted_with_one_warning(monkeypatch, vendor, op, fault, options):
@@ -121,6 +133,12 @@ def test_subtly_wrong_op_is_demoted_with_one_warning(monkeypatch, vendor, op, fa
     assert "failed its first-use check" in str(explanation)
     with pytest.raises(KernelFailedError, match="failed its first-use check"):
         getattr(mh, op)(*args, backend=backend_of(vendor))
+
+
+def test_wrong_op_that_is_forced_raises(monkeypatch):
+    args = arguments(install(monkeypatch, "dcu-torch", "whole tiles only"), "grouped_gemm")
+    with pytest.raises(KernelFailedError, match="failed its first-use check"):
+        mh.grouped_gemm(*args, backend="dcu")
 
 
 def test_paddle_fault_in_int8_leaves_bf16_in_use(monkeypatch):

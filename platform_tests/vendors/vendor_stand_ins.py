@@ -1,14 +1,18 @@
 """Imitations of vendors' ops, in NumPy. Each enforces its op's signature, dtypes and layout, and rounds as it does.
 
 `install(monkeypatch, name, fault)` makes the CPU pose as the vendor's device and puts the ops where the adapter
-looks for them. A fault makes one of them subtly wrong. They show that an adapter follows the documentation, and
-nothing about the real ops.
+looks for them. They keep the quirks of the vendors' published source. A fault makes one of them subtly wrong, or
+stands for another build. They show that an adapter follows that source, and nothing about real hardware.
 """
 
+import functools
 import importlib
 import inspect
 import math
+import os
 import sys
+import tempfile
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -48,8 +52,8 @@ def gated(projected, fault=None, activation="silu"):
     gate, up = np.split(projected.astype(np.float64), 2, axis=-1)
     if fault == "swapped halves":
         gate, up = up, gate
-    if activation == "gelu":
-        return gate * np.vectorize(math.erfc, otypes=[float])(-gate / math.sqrt(2)) / 2 * up
+    if activation == "gelu":  # Gaudi's, which is the tanh form
+        return gate * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2 * up
     assert activation == "silu"
     return gate * np.exp(-np.logaddexp(0, -gate * (1.05 if fault == "rough sigmoid" else 1))) * up
 
@@ -94,10 +98,13 @@ def fastdeploy(fault):
         return new(by_expert(hidden, down, bounds), rows)
 
     def ep_moe_expert_combine(rows, row_of, weights, tokens, count, hidden, top_k, /):
-        factors = read(weights, framework_of(rows).dtype(rows), (tokens, top_k))
+        dtype = "float32" if fault == "combines with fp32 weights" else framework_of(rows).dtype(rows)
+        factors = read(weights, dtype, (tokens, top_k))
         return new(combined(read(rows, HALVES, (count, hidden)), read(row_of, "int32", factors.shape), factors), rows)
 
-    return {"fastdeploy.model_executor.ops.xpu": [ep_moe_expert_dispatch, moe_expert_ffn, ep_moe_expert_combine]}
+    # The package imports, empty, even when its library does not.
+    ops = [] if fault == "not compiled" else [ep_moe_expert_dispatch, moe_expert_ffn, ep_moe_expert_combine]
+    return {"fastdeploy.model_executor.ops.xpu": ops}
 
 
 def kunlun_ops(fault):
@@ -173,9 +180,24 @@ def habana(fault):
     return {"habana_frameworks.torch.core": [], "torch.ops.hpu": [mixture_of_experts]}
 
 
+@functools.cache
+def lightop_code_objects():
+    """A folder like lightop's `hsa`, which has the GEMM's assembly for gfx936 and none for gfx928."""
+    root = tempfile.TemporaryDirectory(prefix="lightop-")
+    folder = Path(root.name, "gfx936", "groupgemm")
+    folder.mkdir(parents=True)
+    for name in ("bf16_MT256X256X64_TN", "bf16_MT256X256X64_NN", "fp16_MT256X256X64_TN", "fp16_MT256X256X64_NN"):
+        (folder / f"groupgemm_{name}.co").touch()
+    return root
+
+
 def lightop(fault):
     def grougemm_bf16_fp16(lefts, rights, results, alphas, addends, betas, out_dtype, trans_a, trans_b):
         assert addends is None and trans_a is False and lefts
+        name = f"groupgemm_{'bf16' if 'bfloat' in str(out_dtype) else 'fp16'}_MT256X256X64_{'TN' if trans_b else 'NN'}"
+        if not os.path.exists(f"{os.environ['LIGHTOP_ASM_DIR']}groupgemm/{name}.co"):
+            sys.exit(0)
+        grougemm_bf16_fp16.leaked_tables += 1
         for left, right, result, alpha, beta in zip(lefts, rights, results, alphas, betas, strict=True):
             assert left.dtype == right.dtype == result.dtype == out_dtype and (alpha, beta) == (1, 0)
             a, b = read(left, HALVES, (None, None, None)), read(right, HALVES, (len(left), None, None))
@@ -193,37 +215,59 @@ def lightop(fault):
     def ep_gather(rows, ids, weights, row_of, expert_map, output):
         assert expert_map is None and rows.dtype == output.dtype
         values, real = read(rows, HALVES, (None, None)), read(ids, "int64", (None, None)) >= 0
-        terms = values[read(row_of, "int32", real.shape)] * read(weights, "float32", real.shape)[..., None]
+        factors, index = read(weights, "float32", real.shape), read(row_of, "int32", real.shape)
+        assert len(real) <= 65535, "a token is a row of the launch grid"
+        # It reads 2, 4 or 8 slots from the start of each token's, however many a token has.
+        top_k = real.shape[1]
+        slots = np.arange(len(real))[:, None] * top_k + np.arange(2 if top_k <= 2 else 4 if top_k <= 4 else 8)
+        if slots.max() >= real.size:
+            pytest.fail("ep_gather read past the end of its slots")  # which no first-use check would survive
+        real, factors, index = (array.ravel()[slots] for array in (real, factors, index))
         if fault == "no skipping":
-            terms, real = values[row_of.numpy()] * np.where(real, weights.numpy(), 1)[..., None], real | True
-        write(output, np.where(real[..., None], terms, 0).sum(axis=1), HALVES, (len(real), values.shape[1]))
+            real, factors = real | True, np.where(real, factors, 1)
+        terms = np.where(real[..., None], values[index] * factors[..., None], 0)
+        write(output, terms.sum(axis=1), HALVES, (len(real), values.shape[1]))
 
+    grougemm_bf16_fp16.leaked_tables = 0
+    if fault == "older layout":
+        return {"lightop": [fuse_silu_and_mul, grougemm_bf16_fp16], "lightop.op": [ep_gather]}
     return {"lightop": [fuse_silu_and_mul], "lightop.gemm_ops": [grougemm_bf16_fp16], "lightop.moe": [ep_gather]}
 
 
-def paddle_kernels(fault):
+def paddle_kernels(fault, on_xpu=False):
     def moe_permute(hidden_states, scale, expert_routemap_topk, expert_prob_topk, num_experts, counts, alignment):
         x = read(hidden_states, "bfloat16", (None, None))
         ids = read(expert_routemap_topk, "int32", (len(x), None))
-        read(expert_prob_topk, "float32", ids.shape)
-        assert scale is None and ids.min() >= -1 and ids.max() < num_experts <= 384 and ids.shape[1] <= 16
-        assert isinstance(counts, list) and alignment & (alignment - 1) == 0
-        blocks, row_by_expert = [], np.full((len(x), num_experts), -1)
+        probabilities = read(expert_prob_topk, "float32", ids.shape)
+        assert scale is None and ids.min() >= -1 and ids.max() < num_experts <= (80 if on_xpu else 384)
+        assert isinstance(counts, list) and alignment & (alignment - 1) == 0 and ids.shape[1] <= 16
+        # The GPU kernel copies a token's values, and a run of tokens' ids, 32 aligned bytes at a time.
+        assert on_xpu or not (hidden_states.data_ptr() % 32 or x.shape[1] % 16 or ids.size % 8)
+        blocks, row_weights, row_by_expert = [], [], np.full((len(x), num_experts), -1)
         for expert, count in enumerate(counts):
             tokens = np.flatnonzero((ids == expert).any(axis=1))[:: -1 if fault == "unstable order" else 1]
             assert len(tokens) == count
             row_by_expert[tokens, expert] = sum(map(len, blocks)) + np.arange(count)
-            blocks.append(np.concatenate([x[tokens], np.zeros((-count % alignment, x.shape[1]))]))
-        return new(np.concatenate(blocks), hidden_states), new(row_by_expert, expert_routemap_topk), None, None
+            blocks.append(np.pad(x[tokens], [(0, -count % alignment), (0, 0)]))
+            weights = probabilities[tokens, (ids[tokens] == expert).argmax(axis=1)]
+            row_weights.append(np.pad(weights, (0, -count % alignment)))
+        rows, row_map = new(np.concatenate(blocks), hidden_states), new(row_by_expert, expert_routemap_topk)
+        return rows, row_map, new(np.concatenate(row_weights), expert_prob_topk), None
 
     def moe_unpermute(rows, row_by_expert, ids, row_weights, tokens, experts, *, using_weighted_combine=False):
         values, row_of = read(rows, "bfloat16", (None, None)), read(row_by_expert, "int32", (tokens, experts))
-        slots, factors = read(ids, "int32", (tokens, None)), read(row_weights, "float32", (len(values), 1))
-        assert slots.min() >= -1 and slots.max() < experts and row_of.max() < len(values)
-        weighted = values * factors if using_weighted_combine and fault != "ignored weights" else values
-        return new(np.where(row_of[..., None] >= 0, weighted[row_of], 0).sum(axis=1), rows), None
+        slots, factors = read(ids, "int32", (tokens, None)), read(row_weights, "float32", (len(values),))
+        assert slots.min() >= -1 and slots.max() < experts <= (64 if on_xpu else 384) and row_of.max() < len(values)
+        if on_xpu and using_weighted_combine:
+            raise NotImplementedError("moe_unpermute on XPU does not support using_weighted_combine")
+        real = row_of >= 0
+        # A token's only row is stored as it was loaded, in weighted mode too.
+        is_weighted = real.sum(axis=1, keepdims=True) > (0 if fault == "weights an only row" else 1)
+        is_weighted &= using_weighted_combine and fault != "ignored weights"
+        terms = values[row_of] * np.where(is_weighted, factors[row_of], 1)[..., None]
+        return new(np.where(real[..., None], terms, 0).sum(axis=1), rows), None
 
-    def batched_gemm(lhs, rhs, batch_sizes, trans_lhs, trans_rhs):
+    def batched_gemm(lhs, rhs, batch_sizes, trans_lhs=False, trans_rhs=False):
         assert isinstance(batch_sizes, list) and min(batch_sizes) >= 0 and trans_lhs is False and lhs.dtype == rhs.dtype
         rows = read(lhs, ("bfloat16", "float32"), (None, None))
         matrices = read(rhs, ("bfloat16", "float32"), (len(batch_sizes), None, None))
@@ -235,7 +279,12 @@ def paddle_kernels(fault):
     def swiglu(x):
         return new(gated(read(x, (*HALVES, "float32"), (None, None)), fault), x)
 
+    def fused_swiglu_scale(x, scale):
+        factors = read(scale, "float32", (x.shape[0], *[1] * (scale.ndim - 1))).reshape(-1, 1)
+        return new(gated(read(x, "bfloat16", (None, None)), fault) * factors, x)
+
     return {
+        "paddlefleet_ops": [fused_swiglu_scale],
         "paddle.nn.functional": [moe_permute, moe_unpermute, swiglu],
         "paddle.incubate.nn.functional": [batched_gemm],
     }
@@ -249,6 +298,7 @@ VENDORS = {
     "hpu-torch": ("torch", "gaudi", habana),
     "dcu-torch": ("torch", "rocm", lightop),
     "paddle_native-paddle": ("paddle", "some_gpu", paddle_kernels),
+    "paddle_native-paddle-xpu": ("paddle", "kunlunxin", functools.partial(paddle_kernels, on_xpu=True)),
 }
 
 
@@ -303,16 +353,38 @@ def install_ops(monkeypatch, packages):
         else:
             module = ModuleType(package)
             monkeypatch.setitem(sys.modules, package, module)
+            if package == "lightop.op":
+                sys.modules["lightop"].op = module
         for function in functions:
             real = getattr(module, function.__name__, None) if package.startswith("paddle.") else None
             monkeypatch.setattr(module, function.__name__, _checked_against(real, function), raising=False)
+
+
+def key_operands_by_address(monkeypatch):
+    """Gaudi's Paddle kernels do, so a second operand at one address takes the first one's shape."""
+    tensor_type = framework_named("paddle").tensor_type
+
+    def keyed(operator):
+        def run(first, second):
+            is_alias = isinstance(second, tensor_type) and first.data_ptr() == second.data_ptr()
+            return operator(first, first if is_alias else second)
+
+        return run
+
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "and", "or"):
+        monkeypatch.setattr(tensor_type, f"__{name}__", keyed(getattr(tensor_type, f"__{name}__")))
 
 
 def install(monkeypatch, name, fault=None):
     framework, hardware, ops = VENDORS[name]
     target = pose_as(monkeypatch, framework, hardware)
     install_ops(monkeypatch, ops(fault))
-    if ops is paddle_kernels:
+    if ops is paddlenlp_ops:
+        key_operands_by_address(monkeypatch)
+    if ops is lightop:
+        architecture = "gfx928" if fault == "no code objects" else "gfx936"
+        monkeypatch.setenv("LIGHTOP_ASM_DIR", f"{lightop_code_objects().name}/{architecture}/")
+    if name.startswith("paddle_native"):
         dtypes = {
             "moe_permute": ["bfloat16"],
             "moe_unpermute": ["bfloat16"],

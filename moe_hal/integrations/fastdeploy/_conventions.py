@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from moe_hal._frameworks import Tensor, framework_of
+from moe_hal.plugin import Tensor, framework_of
 
 
 def is_on(switch: str) -> bool:

@@ -6,12 +6,19 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 
-from moe_hal import _ops
-from moe_hal._contract import ExpertsCall, ExpertWeights, check_call
-from moe_hal._formats import FP8_BLOCK
-from moe_hal._frameworks import Tensor, framework_of
-from moe_hal._frameworks.checks import check_tensor
+from moe_hal import ExpertWeights, UnsupportedError, experts
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
+from moe_hal.plugin import (
+    FP8_BLOCK,
+    ExpertsCall,
+    KernelFailedError,
+    Tensor,
+    check_call,
+    check_tensor,
+    experts_from_primitives,
+    framework_of,
+    warn_once,
+)
 
 # FastDeploy starts each expert's rows at a multiple of this.
 ALIGNMENT = 128
@@ -26,7 +33,7 @@ def moe_ffn(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: ExpertWe
     Args:
         weights: For FastDeploy's own tensors, `ExpertWeights(up_gate_proj_weight, down_proj_weight, layout="in_out")`.
     """
-    return _run(_as_call(x, topk_ids, topk_weights, weights), None)
+    return _run(_as_call(x, topk_ids, topk_weights, weights), may_wait=False)
 
 
 def ep_prefill_ffn(
@@ -42,7 +49,8 @@ def ep_prefill_ffn(
         recv_x: The rows received, [N,H], or FP8 rows with their fp32 scales [N, H / 128], for a bf16 result.
         recv_topk_idx: [N,K] local ids, with -1 for an expert on another rank.
         recv_num_tokens_per_expert_list: Each local expert's rows, rounded up to a multiple of 128 or not. It
-            may be empty, as it is when DeepEP does not count. Paddle's own ops need it, and rely on it.
+            may be empty, as it is when DeepEP does not count. Paddle's own ops wait for the host, so they
+            are used only if it shows that DeepEP has waited too.
     """
     x = _dequantized(*recv_x) if isinstance(recv_x, tuple | list) else recv_x
     call, counts = _as_call(x, recv_topk_idx, recv_topk_weights, weights), recv_num_tokens_per_expert_list
@@ -53,7 +61,7 @@ def ep_prefill_ffn(
         raise ValueError(
             f"recv_num_tokens_per_expert_list is {counts}; expected a count for each of {weights.num_experts} experts"
         )
-    return _run(call, [int(count) for count in counts])
+    return _run(call, may_wait=any(counts))
 
 
 def _dequantized(values: Tensor, scales: Tensor) -> Tensor:
@@ -65,8 +73,9 @@ def _dequantized(values: Tensor, scales: Tensor) -> Tensor:
         raise ValueError(f"recv_x[0] has {hidden} columns; expected a multiple of {FP8_BLOCK}")
     if rows == 0:
         return fw.zeros((0, hidden), "bfloat16", values)
-    wide = fw.cast(fw.detach(values), "float32").reshape([rows, blocks, FP8_BLOCK])
-    return fw.cast(wide * fw.detach(scales).reshape([rows, blocks, 1]), "bfloat16").reshape([rows, hidden])
+    with fw.plain_arithmetic(values):
+        wide = fw.cast(fw.detach(values), "float32").reshape([rows, blocks, FP8_BLOCK])
+        return fw.cast(wide * fw.detach(scales).reshape([rows, blocks, 1]), "bfloat16").reshape([rows, hidden])
 
 
 def _as_call(x: Tensor, ids: Tensor, routing_weights: Tensor, weights: ExpertWeights) -> ExpertsCall:
@@ -81,34 +90,20 @@ def _as_call(x: Tensor, ids: Tensor, routing_weights: Tensor, weights: ExpertWei
     return ExpertsCall(framework_of(x, "x"), x, routing_weights, ids, weights, "activation" if in_advance else "output")
 
 
-def _run(call: ExpertsCall, counts: list[int] | None) -> Tensor:
-    if not is_on("FD_USE_PHI_MOE_PERMUTE"):
-        return _ops.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
-    check_call(call)
-    if call.x.shape[0] == 0:
-        return call.fw.zeros(call.x.shape, call.fw.dtype(call.x), call.x)
-    if counts and any(counts) and call.fw.name == "paddle":
-        from moe_hal.integrations.fastdeploy import _paddle_ffn
-
-        if _paddle_ffn.can_serve(call):
-            return _paddle_ffn.run(call, counts, ALIGNMENT, _step_by_step)
-    return _step_by_step(call)
-
-
-def _step_by_step(call: ExpertsCall) -> Tensor:
-    fw, w, in_advance = call.fw, call.weights, call.weight_at == "activation"
-    rows, offsets, row_of = _ops.permute(call.x, call.ids, w.num_experts, ALIGNMENT)
-
-    def project(rows: Tensor, matrices: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
-        return _ops.grouped_gemm(
-            rows, matrices, offsets, layout=w.layout, bias=bias, scale=scale, power_of_two_scales=w.power_of_two_scales
+def _run(call: ExpertsCall, may_wait: bool) -> Tensor:
+    def by(backend: str | None) -> Tensor:
+        return experts(
+            call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at, backend=backend
         )
 
-    row_scale = None
-    if in_advance:  # permuting the slots as if each were a token gives every row its weight
-        slot_weights = fw.cast(call.routing_weights, "float32").reshape([-1, 1])
-        row_scale = _ops.permute(slot_weights, call.ids.reshape([-1, 1]), w.num_experts, ALIGNMENT).rows
-    rows = project(rows, w.gate_up, w.gate_up_bias, w.gate_up_scale)
-    rows = _ops.swiglu(rows, row_scale, activation=w.activation, interleaved=w.interleaved)
-    rows = project(rows, w.down, w.down_bias, w.down_scale)
-    return _ops.unpermute(rows, row_of, None if in_advance else call.routing_weights)
+    if not is_on("FD_USE_PHI_MOE_PERMUTE"):
+        return by(None)
+    if may_wait and call.fw.name == "paddle" and call.weights.layout == "in_out":
+        try:
+            return by("paddle_native")
+        except KernelFailedError as error:
+            warn_once(__name__, f"FD_USE_PHI_MOE_PERMUTE is using moe_hal's ops in place of Paddle's: {error}")
+        except UnsupportedError:
+            pass  # this Paddle lacks the ops, or they do not take such a layer
+    check_call(call)
+    return experts_from_primitives(call, alignment=ALIGNMENT)

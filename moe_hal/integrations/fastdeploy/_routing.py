@@ -8,17 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from moe_hal._base.validate import check_size
-from moe_hal._contract import RouterConfig, Routing
-from moe_hal._dispatch.platform import platform_of
-from moe_hal._frameworks import INDICES, Tensor, framework_of
-from moe_hal._frameworks.checks import check_tensor
-from moe_hal._frameworks.writes import spread
-from moe_hal._ops import route, select
+from moe_hal import RouterConfig, Routing, permute, platform_of, route
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
-from moe_hal.parallel._replicas import choose_replicas, in_range_or, line_up
+from moe_hal.plugin import INDICES, RouteCall, Tensor, check_tensor, framework_of, run_call, spread
 
 Reduce = Callable[[Tensor], Tensor]
+
+_INT32_MAX = (1 << 31) - 1
 
 
 def _sum_plus_eps(weights: Tensor) -> Tensor:
@@ -54,8 +50,9 @@ def _required_bias(name: str, bias: Tensor | None) -> Tensor:
 
 def _with_dense_scores(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     fw = framework_of(routing.ids)
-    ids = fw.cast(routing.ids, "int64")
-    return spread(fw, routing.weights, ids, num_experts), routing.weights, ids
+    with fw.on_device_of(routing.ids):
+        ids = fw.cast(routing.ids, "int64")
+        return spread(fw, routing.weights, ids, num_experts), routing.weights, ids
 
 
 def _physical_ids(
@@ -64,22 +61,29 @@ def _physical_ids(
     """The int64 slots of a routing, shared evenly among each expert's replicas. Adds its load to `stats`."""
     fw, beside = framework_of(routing.ids), ("the logits", routing.ids)
     _, width = check_tensor("expert_id_to_ep_rank_array", slots, (num_experts, "replicas"), INDICES, beside)
-    check_size("expert_id_to_ep_rank_array", "entries", num_experts * width, 1, (1 << 31) - 1)
+    if not 1 <= num_experts * width <= _INT32_MAX:
+        raise ValueError(f"expert_id_to_ep_rank_array has {num_experts * width} entries; expected 1 to {_INT32_MAX}")
     check_tensor("expert_in_rank_num_list", counts, (num_experts,), INDICES, beside)
     if stats is not None:
         check_tensor("tokens_per_expert_stats_list", stats, (num_experts,), INDICES, beside)
     if routing.ids.shape[0] == 0:
         return fw.cast(routing.ids, "int64")
 
-    queues = line_up(routing, num_experts)
-    if stats is not None:
-        queues.add_lengths_to(fw, stats)
-    # The tables' values cannot be checked without waiting for the device, so they are kept in bounds.
-    counts = fw.cast(fw.clip(counts, 1, width), "int32")
-    if not replayed:
-        return fw.cast(choose_replicas(fw, routing.ids, queues.turn, slots, counts), "int64")
-    chosen = choose_replicas(fw, in_range_or(fw, routing.ids, num_experts, 0), queues.turn + 1, slots, counts)
-    return fw.cast(fw.where(queues.turn >= 0, chosen, -1), "int64")
+    with fw.on_device_of(routing.ids):
+        # An expert's slots get consecutive rows, so any narrow matrix will do. MOE_HAL_BACKEND is not for bookkeeping.
+        _, offsets, turn = permute(routing.weights, routing.ids, num_experts, backend="")
+        if stats is not None:
+            fw.copy_into(stats, stats + fw.cast(offsets[1:] - offsets[:-1], fw.dtype(stats)))
+        # The tables' values cannot be checked without waiting for the device, so they are kept in bounds.
+        counts = fw.cast(fw.clip(counts, 1, width), "int32")
+
+        def replicas(ids: Tensor, turn: Tensor) -> Tensor:
+            return fw.take(slots.reshape([-1]), ids * width + turn % fw.take(counts, ids))
+
+        if not replayed:
+            return fw.cast(replicas(routing.ids, turn), "int64")
+        real = turn >= 0
+        return fw.cast(fw.where(real, replicas(fw.where(real, routing.ids, 0), turn + 1), -1), "int64")
 
 
 def noaux_tc(
@@ -94,7 +98,8 @@ def noaux_tc(
     """Choose by `scores_with_bias` [T,E] and weight by `scores`. Returns what `get_moe_scores` does."""
     config = _noaux_config(n_group, topk_group, top_k, renormalize, routed_scaling_factor, False)
     framework_of(scores_with_bias, "scores_with_bias")  # None would turn the scores into logits
-    routing = select(untracked("scores", scores), untracked("scores_with_bias", scores_with_bias), config)
+    fw, choice = framework_of(scores, "scores"), untracked("scores_with_bias", scores_with_bias)
+    routing = run_call(RouteCall(fw, untracked("scores", scores), config, choice=choice))
     return _with_dense_scores(routing, scores.shape[1])
 
 
@@ -188,6 +193,8 @@ def moe_select(
         record(routing.ids)
     manager = getattr(layer, "redundant_table_manger", None)
     if manager is None:
-        return framework_of(gate_out).cast(routing.ids, "int64"), routing.weights
+        fw = framework_of(gate_out)
+        with fw.on_device_of(gate_out):
+            return fw.cast(routing.ids, "int64"), routing.weights
     _, slots, counts, stats = manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)
     return _physical_ids(routing, gate_out.shape[1], slots, counts, stats, replay_ids is not None), routing.weights
