@@ -72,7 +72,7 @@ def route(
 ) -> Routing:
     """Choose `config.top_k` experts for each row of `logits` [T,E]. All arithmetic is fp32.
 
-    `scores` is the softmax or sigmoid of the logits, with NaN as the lowest logit. The ids are the best K
+    `scores` is `config.scoring` of the logits, with NaN as the lowest logit. The ids are the best K
     by `scores + bias` within the best groups, best first, and ties go to the lower index. The weights are
     their unbiased scores, renormalised if asked and then multiplied by `config.scale`.
 
@@ -151,6 +151,7 @@ def swiglu(
     """`silu(gate) * up * row_scale` in fp32, from `x` [R,2I] to [R,I].
 
     The gate is the first half of `x`, or every other column if `interleaved`. `row_scale` is [R] or [R,1].
+    An activation with no gate maps [R,I] to [R,I].
     """
     return outside_paddle_graph(_make_and_run, x, backend, _swiglu_call, row_scale, activation, interleaved)
 

@@ -86,7 +86,9 @@ _STATIC: dict[type, tuple[str, Runner]] = {
 }
 
 
-_kernel = functools.partial(Kernel, formats=tuple(FORMATS), scorings=SCORINGS, token_range=any_count)
+_kernel = functools.partial(
+    Kernel, formats=tuple(FORMATS), activations=tuple(_rows.ACTIVATIONS), scorings=SCORINGS, token_range=any_count
+)
 
 
 def _sorting(op: str, run: Runner) -> Kernel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from moe_hal.backends.composite._indexing import at_most, count_up_to, index_or, radix_order, run_of, starts_of
 from moe_hal.plugin import (
@@ -50,16 +51,38 @@ def permute(call: PermuteCall, sort: bool) -> Permuted:
     return Permuted(fw.contiguous(permuted), offsets, fw.where(valid, position, -1).reshape([tokens, top_k]))
 
 
-def _activate(fw: Framework, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    if activation.kind == "silu":
-        return gate * fw.sigmoid(gate) * up
-    if activation.kind == "gelu":
-        return gate * (fw.erf(gate * math.sqrt(0.5)) * 0.5 + 0.5) * up
-    if activation.kind == "gelu_tanh":
-        # (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel for negative z.
-        return gate * fw.sigmoid((gate + gate * gate * gate * 0.044715) * math.sqrt(8 / math.pi)) * up
+def _silu(fw: Framework, gate: Tensor) -> Tensor:
+    return gate * fw.sigmoid(gate)
+
+
+def _clipped(fw: Framework, up: Tensor, activation: Activation) -> Tensor:
+    return fw.clip(up, -activation.limit, activation.limit)
+
+
+def _gelu_tanh(fw: Framework, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    # (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel for negative z.
+    return gate * fw.sigmoid((gate + gate * gate * gate * 0.044715) * math.sqrt(8 / math.pi)) * up
+
+
+def _clamped_silu(fw: Framework, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     gate = fw.clip(gate, None, activation.limit)
-    return gate * fw.sigmoid(gate * activation.alpha) * (fw.clip(up, -activation.limit, activation.limit) + 1.0)
+    return gate * fw.sigmoid(gate * activation.alpha) * (_clipped(fw, up, activation) + 1.0)
+
+
+def _relu2(fw: Framework, gate: None, up: Tensor, activation: Activation) -> Tensor:
+    positive = fw.clip(up, 0.0, None)
+    return positive * positive
+
+
+ACTIVATIONS: dict[str, Callable[[Framework, Tensor, Tensor, Activation], Tensor]] = {
+    "silu": lambda fw, gate, up, _: _silu(fw, gate) * up,
+    "gelu": lambda fw, gate, up, _: gate * (fw.erf(gate * math.sqrt(0.5)) * 0.5 + 0.5) * up,
+    "gelu_tanh": _gelu_tanh,
+    "clamped_silu": _clamped_silu,
+    "limited_silu": lambda fw, gate, up, a: _silu(fw, fw.clip(gate, None, a.limit)) * _clipped(fw, up, a),
+    "capped_silu": lambda fw, gate, up, a: fw.clip(_silu(fw, gate), None, a.limit) * _clipped(fw, up, a),
+    "relu2": _relu2,
+}
 
 
 def swiglu(call: SwigluCall) -> Tensor:
@@ -67,8 +90,10 @@ def swiglu(call: SwigluCall) -> Tensor:
     pieces = []
     for part in chunks(count, width, scratch_values(fw, call.x)):
         x = fw.cast(call.x[part], "float32")
-        gate, up = (x[:, 0::2], x[:, 1::2]) if call.interleaved else (x[:, : width // 2], x[:, width // 2 :])
-        result = _activate(fw, gate, up, call.activation)
+        gate, up = None, x
+        if call.activation.gated:
+            gate, up = (x[:, 0::2], x[:, 1::2]) if call.interleaved else (x[:, : width // 2], x[:, width // 2 :])
+        result = ACTIVATIONS[call.activation.kind](fw, gate, up, call.activation)
         if call.row_scale is not None:
             result = result * fw.cast(call.row_scale[part], "float32").reshape([-1, 1])
         pieces.append(fw.cast(result, fw.dtype(call.x)))

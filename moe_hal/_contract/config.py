@@ -10,7 +10,17 @@ from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
 from moe_hal._base.validate import check_choice, check_count, check_finite
 from moe_hal._frameworks import Tensor
 
-SCORINGS = ("softmax", "sigmoid")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+# For each kind of activation, the parameters that it uses.
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    "silu": (),
+    "gelu": (),
+    "gelu_tanh": (),
+    "clamped_silu": ("alpha", "limit"),
+    "limited_silu": ("limit",),
+    "capped_silu": ("limit",),
+    "relu2": (),
+}
 WEIGHT_AT = ("output", "activation", "input")
 
 
@@ -20,7 +30,7 @@ class RouterConfig:
 
     Attributes:
         top_k: Experts chosen per token.
-        scoring: "softmax" or "sigmoid".
+        scoring: "softmax", "sigmoid", or "sqrtsoftplus", which is `sqrt(log(1 + exp(logit)))`.
         n_group: Number of equal groups that the experts form.
         topk_group: Groups that stay eligible.
         group_score: A group's score: the sum of its best two choices ("top2") or its best ("max").
@@ -82,8 +92,11 @@ class Activation:
     | "gelu" | `gelu(gate) * up`, with the exact (erf) GELU |
     | "gelu_tanh" | the same with the tanh approximation |
     | "clamped_silu" | gpt-oss: `g = min(gate, limit)`; `g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1)` |
+    | "limited_silu" | DeepSeek-V4: `silu(min(gate, limit)) * clip(up, -limit, limit)` |
+    | "capped_silu" | Step: `min(silu(gate), limit) * clip(up, -limit, limit)` |
+    | "relu2" | Nemotron: `relu(up) ** 2`. There is no gate, so `gate_up` has I outputs |
 
-    `alpha` and `limit` belong to "clamped_silu" alone.
+    A kind refuses an `alpha` or a `limit` that it does not use.
     """
 
     kind: str = "silu"
@@ -91,14 +104,18 @@ class Activation:
     limit: float = 7.0
 
     def __post_init__(self) -> None:
-        check_choice("activation", self.kind, ("silu", "gelu", "gelu_tanh", "clamped_silu"))
+        check_choice("activation", self.kind, tuple(_PARAMETERS))
         object.__setattr__(self, "alpha", check_finite("alpha", self.alpha))
         object.__setattr__(self, "limit", check_finite("limit", self.limit, 0.0))
-        if self.kind != "clamped_silu" and (self.alpha, self.limit) != (Activation.alpha, Activation.limit):
-            raise ValueError(
-                f"alpha is {self.alpha} and limit is {self.limit}, but {self.kind!r} uses neither; "
-                "expected kind 'clamped_silu'"
-            )
+        for name in ("alpha", "limit"):
+            if name not in _PARAMETERS[self.kind] and getattr(self, name) != getattr(Activation, name):
+                kinds = " or ".join(repr(kind) for kind, used in _PARAMETERS.items() if name in used)
+                raise ValueError(f"{name} is {getattr(self, name)}, but {self.kind!r} has none; expected kind {kinds}")
+
+    @property
+    def gated(self) -> bool:
+        """Whether the first projection has a gate beside `up`, and so 2I outputs."""
+        return self.kind != "relu2"
 
 
 SILU = Activation()
@@ -106,6 +123,16 @@ SILU = Activation()
 
 def as_activation(activation: Activation | str) -> Activation:
     return activation if isinstance(activation, Activation) else Activation(activation)
+
+
+def check_halves(activation: Activation, interleaved: bool, width: int, described: str) -> int:
+    """Check that `activation` can take `width` values, `described` so in an error, and return how many it gives."""
+    check_choice("interleaved", interleaved, (True, False))
+    if interleaved and not activation.gated:
+        raise ValueError(f"interleaved is True, but {activation.kind!r} has no gate; expected False")
+    if activation.gated and width % 2:
+        raise ValueError(f"{described}; expected an even number, 2I")
+    return width // 2 if activation.gated else width
 
 
 class Routing(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from moe_hal._contract.config import RouterConfig
 from moe_hal._contract.route import RouteCall
 from moe_hal._frameworks import CPU, Framework, Tensor
@@ -13,14 +15,22 @@ _FLOAT32_MAX = 3.4028234663852886e38
 _VECTOR_STEP = 128
 _ONE_THREAD = 32768
 
+_SCORE: dict[str, Callable[[Framework, Tensor], Tensor]] = {
+    "softmax": lambda fw, logits: fw.softmax(logits),
+    "sigmoid": lambda fw, logits: fw.sigmoid(logits),
+    "sqrtsoftplus": lambda fw, logits: fw.sqrt(fw.softplus(logits)),
+}
+
 
 def make_finite(fw: Framework, values: Tensor) -> Tensor:
     """fp32 values clamped to the finite range, with NaN as the lowest."""
     return fw.where(values > -_FLOAT32_MAX, fw.clip(values, None, _FLOAT32_MAX), -_FLOAT32_MAX)
 
 
-def _scores_that_tie(fw: Framework, logits: Tensor, sigmoid: Tensor) -> Tensor:
-    """`sigmoid`, but equal wherever the logits are.
+def _scores_that_tie(
+    fw: Framework, logits: Tensor, scores: Tensor, score: Callable[[Framework, Tensor], Tensor]
+) -> Tensor:
+    """`scores`, but equal wherever the logits are.
 
     On a CPU, PyTorch and Paddle finish each thread's share with scalar code that rounds differently from
     their vector code. That would break ties by position, so here every value goes through the vector code.
@@ -28,9 +38,9 @@ def _scores_that_tie(fw: Framework, logits: Tensor, sigmoid: Tensor) -> Tensor:
     count = logits.shape[0] * logits.shape[1]
     spare = -count % _VECTOR_STEP
     if not fw._rounds_by_position or fw.device(logits) != CPU or (count <= _ONE_THREAD and not spare):
-        return sigmoid
+        return scores
     flat = fw.concat([logits.reshape([-1]), fw.zeros([spare or _VECTOR_STEP], "float32", logits)])
-    pieces = [fw.sigmoid(flat[start : start + _ONE_THREAD]) for start in range(0, count, _ONE_THREAD)]
+    pieces = [score(fw, flat[start : start + _ONE_THREAD]) for start in range(0, count, _ONE_THREAD)]
     return join_chunks(fw, pieces)[:count].reshape(logits.shape)
 
 
@@ -46,11 +56,11 @@ def scores_and_choice(call: RouteCall, *, finite: bool = True) -> tuple[Tensor, 
         if call.choice is not None:
             return values, clamp(fw, fw.contiguous(fw.cast(call.choice, "float32")))
         logits = make_finite(fw, values)
-        scores = fw.sigmoid(logits) if config.scoring == "sigmoid" else fw.softmax(logits)
+        scores = _SCORE[config.scoring](fw, logits)
         if call.bias is None and config.n_group == 1:
             return scores, logits
         # The weights keep the framework's own bits, as a trainer's formula has them.
-        choice = _scores_that_tie(fw, logits, scores) if config.scoring == "sigmoid" else scores
+        choice = scores if config.scoring == "softmax" else _scores_that_tie(fw, logits, scores, _SCORE[config.scoring])
         if call.bias is not None:
             choice = clamp(fw, choice + fw.cast(call.bias, "float32").reshape([1, -1]))
         return scores, choice

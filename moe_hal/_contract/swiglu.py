@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from moe_hal._base.limits import MAX_ROWS
-from moe_hal._base.validate import check_choice
 from moe_hal._contract.base import Op, Result
 from moe_hal._contract.checks import ANY_FLOAT, check_rows
-from moe_hal._contract.config import Activation
+from moe_hal._contract.config import Activation, check_halves
 from moe_hal._frameworks import Framework, Tensor
 from moe_hal._frameworks.checks import check_tensor
 
@@ -25,9 +24,7 @@ class SwigluCall(NamedTuple):
 
 def _check(call: SwigluCall) -> None:
     rows, width = check_rows("x", call.x, ("R", "2I"))
-    if width % 2:
-        raise ValueError(f"x has {width} columns; expected an even number, 2I")
-    check_choice("interleaved", call.interleaved, (True, False))
+    check_halves(call.activation, call.interleaved, width, f"x has {width} columns")
     if call.row_scale is not None:
         shape = (rows, 1) if len(getattr(call.row_scale, "shape", ())) == 2 else (rows,)
         check_tensor("row_scale", call.row_scale, shape, ANY_FLOAT, ("x", call.x))
@@ -41,7 +38,7 @@ def _signature(call: SwigluCall) -> tuple[object, int]:
 
 
 def _results(call: SwigluCall) -> list[Result]:
-    return [Result((call.x.shape[0], call.x.shape[-1] // 2), call.fw.dtype(call.x))]
+    return [Result((call.x.shape[0], call.x.shape[-1] // (2 if call.activation.gated else 1)), call.fw.dtype(call.x))]
 
 
 OP = Op(

@@ -7,7 +7,7 @@ from typing import Any
 
 from moe_hal import _formats
 from moe_hal._base.validate import check_choice
-from moe_hal._contract.config import Activation, as_activation
+from moe_hal._contract.config import Activation, as_activation, check_halves
 from moe_hal._formats import FORMATS, LAYOUTS, PARTS, QUANTIZATIONS, Linear, Recipe, format_of
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
@@ -28,7 +28,7 @@ class ExpertWeights:
     """Holds the caller's tensors without copying or repacking, so they can be updated in place.
 
     Attributes:
-        gate_up: [E,2I,H] for layout "out_in", [E,H,2I] for "in_out".
+        gate_up: [E,2I,H] for layout "out_in", [E,H,2I] for "in_out". An activation with no gate takes I, not 2I.
         down: [E,H,I] for "out_in", [E,I,H] for "in_out".
         interleaved: Whether gate and up alternate, gate first. Otherwise the gate is the first half.
         gate_up_bias: [E,2I], ordered like `gate_up`'s outputs.
@@ -151,12 +151,11 @@ def with_linears(weights: ExpertWeights, gate_up: Linear, down: Linear, **option
 
 def check_weights(w: ExpertWeights) -> None:
     check_choice("layout", w.layout, LAYOUTS)
-    check_choice("interleaved", w.interleaved, (True, False))
     (gate_up, down), stated = w.linears, w.format is not None
     _formats.check_linear(gate_up, FIELD_OF_PART[0], stated)
-    if gate_up.outputs % 2:
-        raise ValueError(f"gate_up has {gate_up.outputs} outputs in layout {w.layout!r}; expected an even number, 2I")
-    shape = _formats.parts_of(gate_up)["data"].shape(gate_up.experts, gate_up.inputs, gate_up.outputs // 2, w.layout)
+    described = f"gate_up has {gate_up.outputs} outputs in layout {w.layout!r}"
+    width = check_halves(as_activation(w.activation), w.interleaved, gate_up.outputs, described)
+    shape = _formats.parts_of(gate_up)["data"].shape(gate_up.experts, gate_up.inputs, width, w.layout)
     check_tensor("down", w.down, shape, (framework_of(w.gate_up).dtype(w.gate_up),), ("gate_up", w.gate_up))
     _formats.check_linear(down, FIELD_OF_PART[1], stated)
     _formats.check_power_of_two(w.power_of_two_scales, down.format)

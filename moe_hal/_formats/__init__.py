@@ -4,6 +4,7 @@ from moe_hal._formats.base import LAYOUTS, PARTS, Linear, Part, Recipe, WeightFo
 from moe_hal._formats.checks import check_linear, check_power_of_two, parts_of
 from moe_hal._formats.convert import dequantize, quantize
 from moe_hal._formats.fp8 import FP8_BLOCK, round_rows_to_fp8
+from moe_hal._formats.slicing import cutting_steps, silence, take
 from moe_hal._formats.table import FORMATS, QUANTIZATIONS, format_of
 from moe_hal._frameworks import FLOATS
 
@@ -22,9 +23,12 @@ __all__ = [
     "WeightFormat",
     "check_linear",
     "check_power_of_two",
+    "cutting_steps",
     "dequantize",
     "format_of",
     "parts_of",
     "quantize",
     "round_rows_to_fp8",
+    "silence",
+    "take",
 ]

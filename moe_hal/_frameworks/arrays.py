@@ -72,6 +72,13 @@ class ArrayOps(ABC):
         """Over the last axis."""
 
     @abstractmethod
+    def softplus(self, tensor: Tensor) -> Tensor:
+        """`log(1 + exp(tensor))`, accurate at both ends."""
+
+    @abstractmethod
+    def sqrt(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
     def erf(self, tensor: Tensor) -> Tensor: ...
 
     @abstractmethod

@@ -122,6 +122,12 @@ class NumpyFramework(Framework):
         powers = np.exp(tensor - self.max(tensor), order="C")
         return powers / self.sum(powers)
 
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return np.logaddexp(np.float32(0), tensor)
+
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        return np.sqrt(tensor)
+
     def erf(self, tensor: Tensor) -> Tensor:
         # NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
         x = np.abs(tensor, dtype=np.float64)

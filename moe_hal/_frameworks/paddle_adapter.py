@@ -271,6 +271,13 @@ class PaddleFramework(Framework):
         shifted = tensor - self.max(tensor)
         return self.where(shifted >= -_SOFTMAX_REACH, scores, paddle.exp(shifted) * self.max(scores))
 
+    def softplus(self, tensor: Tensor) -> Tensor:
+        # Paddle's own adds 1 before the logarithm, which loses the small results.
+        return self.clip(tensor, 0.0, None) + paddle.log1p(paddle.exp(-paddle.abs(tensor)))
+
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        return paddle.sqrt(tensor)
+
     def erf(self, tensor: Tensor) -> Tensor:
         return paddle.erf(tensor)
 

@@ -210,6 +210,12 @@ class TorchFramework(Framework):
     def softmax(self, tensor: Tensor) -> Tensor:
         return tensor.softmax(-1)
 
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return torch.nn.functional.softplus(tensor)
+
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        return tensor.sqrt()
+
     def erf(self, tensor: Tensor) -> Tensor:
         return tensor.erf()
 

@@ -5,9 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal._contract import Call, ExpertsCall, PermuteCall, SwigluCall, UnpermuteCall, gemm_call
+from moe_hal._contract import Call, ExpertsCall, PermuteCall, Permuted, SwigluCall, UnpermuteCall, gemm_call
 from moe_hal._dispatch.tracing import run_call
+from moe_hal._formats.rounding import next_power_of_two
 from moe_hal._frameworks import Tensor
+
+
+def _down_within_range(call: ExpertsCall, run: Callable[[Call], Any], activated: Permuted) -> Tensor:
+    """The second GEMM and the sum, for fp16, in which an expert's output can overflow though its weighted one fits.
+
+    A large row is divided by a power of two, which is exact, and its routing weight is multiplied by it. The bias
+    must not grow with that weight, so it is summed apart.
+    """
+    fw, (rows, offsets, row_of), down = call.fw, activated, call.weights.linears[1]
+    with fw.plain_arithmetic(rows):
+        rows, weights = fw.cast(rows, "float32"), fw.cast(call.routing_weights, "float32")
+        divisors = next_power_of_two(fw, fw.clip(fw.max(fw.abs(rows)), 1.0, None))
+        rows = fw.cast(rows / divisors, "float16")
+        rows = run(gemm_call(fw, rows, down._replace(bias=None), offsets, call.weights.power_of_two_scales))
+        factors = weights * fw.take(divisors.reshape([-1]), fw.where(row_of >= 0, row_of, 0))
+        result = run(UnpermuteCall(fw, rows, row_of, factors))
+        if down.bias is None:
+            return result
+        biases = run(UnpermuteCall(fw, fw.cast(down.bias, "float32"), call.ids, weights))
+        return fw.cast(fw.cast(result, "float32") + biases, "float16")
 
 
 def experts_from_primitives(
@@ -44,5 +65,7 @@ def experts_from_primitives(
         rows = run(SwigluCall(fw, rows, factors, call.activation, weights.interleaved))
     else:
         rows = fw.cast(activate(rows) if factors is None else fw.cast(activate(rows), "float32") * factors, dtype)
+    if dtype == "float16" and call.weight_at == "output":
+        return _down_within_range(call, run, Permuted(rows, offsets, row_of))
     rows = run(gemm_call(fw, rows, down, offsets, power_of_two))
     return run(UnpermuteCall(fw, rows, row_of, call.routing_weights if call.weight_at == "output" else None))

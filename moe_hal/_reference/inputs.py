@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with NumPy)
 import numpy as np
 
-from moe_hal._contract import ExpertWeights, Routing, fields_of
+from moe_hal._contract import ExpertWeights, Routing, as_activation, fields_of
 from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, parts_of
 from moe_hal._reference import ops as reference
 
@@ -55,8 +55,8 @@ def random_weights(
 ) -> ExpertWeights:
     """Weights on NumPy. `options` go to `ExpertWeights`, and `dtype` is that of the `x` to go with them."""
     rng, layout = np.random.default_rng(seed), options.get("layout", "out_in")
-    linears = []
-    for outputs, inputs in ((2 * intermediate, hidden), (hidden, intermediate)):
+    halves, linears = 2 if as_activation(options.get("activation", "silu")).gated else 1, []
+    for outputs, inputs in ((halves * intermediate, hidden), (hidden, intermediate)):
         linear = random_linear(rng, FORMATS[quantization or "dense"], (experts, outputs, inputs), dtype, layout)
         linears.append(linear._replace(bias=normal(rng, (experts, outputs), dtype, 0.5) if biases else None))
     return ExpertWeights(**(options | fields_of(*linears)))

@@ -7,7 +7,7 @@ and returns NumPy arrays. Arguments are assumed to be valid.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,10 @@ def _sigmoid(values: Any) -> Any:
     return np.exp(-np.logaddexp(0.0, -values))
 
 
+def _sqrt_softplus(values: Any) -> Any:
+    return np.sqrt(np.logaddexp(0.0, values))
+
+
 def _best_first(values: Any) -> Any:
     return np.argsort(-values, axis=-1, kind="stable")
 
@@ -52,7 +56,7 @@ def _scores_and_choice(logits: Tensor, config: RouterConfig, bias: Tensor | None
         powers = np.exp(clean - clean.max(axis=1, keepdims=True))
         scores = powers / powers.sum(axis=1, keepdims=True)
     else:
-        scores = _sigmoid(clean)
+        scores = {"sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus}[config.scoring](clean)
     # Scores are fp32 by contract, and it shows: one that underflows is 0, and stays 0 when renormalised.
     scores[scores < float(_FLOAT32.smallest_subnormal) / 2] = 0.0
     if bias is None:
@@ -179,22 +183,43 @@ def grouped_gemm(
     return result
 
 
+def _silu(values: Any) -> Any:
+    return values * _sigmoid(values)
+
+
+def _clipped(values: Any, activation: Activation) -> Any:
+    return np.clip(values, -activation.limit, activation.limit)
+
+
+def _clamped_silu(gate: Any, up: Any, activation: Activation) -> Any:
+    gate = np.minimum(gate, activation.limit)
+    return gate * _sigmoid(activation.alpha * gate) * (_clipped(up, activation) + 1)
+
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+_ACTIVATIONS: dict[str, Callable[[Any, Any, Activation], Any]] = {
+    "silu": lambda gate, up, _: _silu(gate) * up,
+    "gelu": lambda gate, up, _: gate * _erfc(-gate / math.sqrt(2)) / 2 * up,
+    "gelu_tanh": lambda gate, up, _: (
+        gate * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    ),
+    "clamped_silu": _clamped_silu,
+    "limited_silu": lambda gate, up, a: _silu(np.minimum(gate, a.limit)) * _clipped(up, a),
+    "capped_silu": lambda gate, up, a: np.minimum(_silu(gate), a.limit) * _clipped(up, a),
+    "relu2": lambda gate, up, _: np.maximum(up, 0) ** 2,
+}
+
+
 def swiglu(
     x: Tensor, row_scale: Tensor | None = None, *, activation: Activation | str = SILU, interleaved: bool = False
 ) -> Any:
-    """Any of the gated activations."""
+    """Any of the activations."""
     x, activation = _float64(x), as_activation(activation)
-    gate, up = (x[:, 0::2], x[:, 1::2]) if interleaved else np.split(x, 2, axis=1)
-    if activation.kind == "silu":
-        opening = _sigmoid(gate)
-    elif activation.kind == "gelu":
-        opening = np.vectorize(math.erfc, otypes=[np.float64])(-gate / math.sqrt(2)) / 2
-    elif activation.kind == "gelu_tanh":
-        opening = (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2
-    else:
-        gate, up = np.minimum(gate, activation.limit), np.clip(up, -activation.limit, activation.limit) + 1
-        opening = _sigmoid(activation.alpha * gate)
-    result = gate * opening * up
+    gate, up = None, x
+    if activation.gated:
+        gate, up = (x[:, 0::2], x[:, 1::2]) if interleaved else np.split(x, 2, axis=1)
+    result = _ACTIVATIONS[activation.kind](gate, up, activation)
     return result if row_scale is None else result * _float64(row_scale).reshape(-1, 1)
 
 

@@ -44,6 +44,7 @@ _MOST_EXPERTS = 1024
 _MOST_ELEMENTS = 1 << 22
 # Weights shrink to the first of these widths that the kernel accepts.
 _WIDTHS = (64, 256, 1024)
+_LIMITED = ("clamped_silu", "limited_silu", "capped_silu")
 
 
 def _shrink(size: int, to: int) -> int:
@@ -53,7 +54,7 @@ def _shrink(size: int, to: int) -> int:
 
 def _spread(activation: Activation) -> float:
     """Wide enough to reach a clamp, and no wider: large values would drown an error in the curved part."""
-    return min(max(1.0, activation.limit / 2), 8.0) if activation.kind == "clamped_silu" else 1.0
+    return min(max(1.0, activation.limit / 2), 8.0) if activation.kind in _LIMITED else 1.0
 
 
 class _Inputs:
@@ -165,7 +166,7 @@ def _experts(call: ExpertsCall, make: _Inputs) -> Call:
     real = call.weights
     experts = _shrink(real.num_experts, _MOST_EXPERTS)
     hidden, intermediate = _shrink(real.hidden_size, make.width), _shrink(real.intermediate_size, make.width)
-    gate_up = make.linear(real.linears[0], experts, 2 * intermediate, hidden)
+    gate_up = make.linear(real.linears[0], experts, (2 if call.activation.gated else 1) * intermediate, hidden)
     down = make.linear(real.linears[1], experts, hidden, intermediate)
     ids, routing_weights = make.slots(experts, call.ids.shape[1])
     x = _spread(call.activation) * make.tokens(len(ids), hidden)

@@ -12,10 +12,15 @@ from moe_hal._frameworks import Tensor
 from moe_hal._reference import ops as reference
 from moe_hal._reference.accuracy import require, to_numpy
 
-_WEIGHT_TOLERANCE = {"sigmoid": 2e-6, "softmax": 1e-5}
+_WEIGHT_TOLERANCE = {"sigmoid": 2e-6, "softmax": 1e-5, "sqrtsoftplus": 2e-6}
 _ROUNDING = 2.0**-24
 # Below this fp32 loses precision, and some devices flush to zero.
 _SMALLEST_NORMAL = 2.0**-126
+
+
+def _least_score(config: RouterConfig) -> float:
+    """A score below this may count as zero. Under a square root, the number that underflows is its square."""
+    return 2.0**-63 if config.scoring == "sqrtsoftplus" else _SMALLEST_NORMAL
 
 
 def _must_precede(values: Any, slack: Any, parts: Any) -> Any:
@@ -57,7 +62,7 @@ def _check_ids(ids: Any, choice: Any, slack: Any, parts: Any, config: RouterConf
 
 def _check_weights(weights: Any, ids: Any, scores: Any, config: RouterConfig) -> float:
     expected, gain = reference._weights_and_gain(scores, ids, config)
-    underflow = _SMALLEST_NORMAL * (1 + config.top_k * np.abs(gain))
+    underflow = _least_score(config) * (1 + config.top_k * np.abs(gain))
     limit = _WEIGHT_TOLERANCE[config.scoring]
     errors = np.abs(weights - expected) / (np.abs(expected) + underflow / limit)
     for token in np.flatnonzero(~(errors <= limit).all(axis=1))[:1]:
@@ -100,7 +105,7 @@ def assert_routing(
     elif bias is None and config.n_group == 1:
         _check_ids(ids, choice, np.zeros_like(choice), choice[..., None], config)
     else:
-        slack = _WEIGHT_TOLERANCE[config.scoring] * scores + _ROUNDING * np.abs(choice) + _SMALLEST_NORMAL
+        slack = _WEIGHT_TOLERANCE[config.scoring] * scores + _ROUNDING * np.abs(choice) + _least_score(config)
         # Scores that saturate or underflow are equal by rounding alone. A choice that was clamped forgets its logit.
         causes = np.where(np.abs(choice) < np.finfo(np.float32).max, reference._finite(reference._float64(logits)), 0)
         _check_ids(ids, choice, slack, np.stack([causes, choice], axis=2), config)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from moe_hal import _ops
 from moe_hal._base.validate import check_choice, check_count
-from moe_hal._contract import ExpertsCall, ExpertWeights
-from moe_hal._formats import FP8_BLOCK
+from moe_hal._contract import ExpertsCall, ExpertWeights, as_activation, with_linears
+from moe_hal._formats import FP8_BLOCK, cutting_steps, silence, take
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal.parallel._agreement import Step, facts_of_experts, facts_of_tokens, poisoned
 from moe_hal.parallel._group import Group, wrap_group
@@ -23,14 +23,14 @@ from moe_hal.parallel._placement import even_run
 from moe_hal.parallel._replicas import ANY_BACKEND
 
 
-def _whole_blocks(own: range, size: int, interleaved: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+def _whole_blocks(own: range, size: int, has_halves: bool) -> tuple[NDArray[Any], NDArray[Any]]:
     """The channels of the FP8 blocks that `own` touches, and which of them count on this rank.
 
     If `size` is no multiple of the block, the up half starts in mid-block, and a run of channels can share
     its scales only between two edges of either half. A short run is filled up with copies of its last
     channel, which change no block's maximum.
     """
-    edges = {size, *range(0, size, FP8_BLOCK), *(() if interleaved else range(-size % FP8_BLOCK, size, FP8_BLOCK))}
+    edges = {size, *range(0, size, FP8_BLOCK), *(range(-size % FP8_BLOCK, size, FP8_BLOCK) if has_halves else ())}
     runs = [(start, stop) for start, stop in itertools.pairwise(sorted(edges)) if start < own.stop and stop > own.start]
     starts, stops = np.array(runs).T[:, :, None]
     channels = starts + np.arange(FP8_BLOCK)
@@ -41,39 +41,42 @@ def _whole_blocks(own: range, size: int, interleaved: bool) -> tuple[NDArray[Any
 def shard_intermediate(weights: ExpertWeights, rank: int, num_ranks: int) -> ExpertWeights:
     """A copy of part `rank` of the intermediate size. The `experts` of all the parts sum to that of `weights`.
 
-    No value is requantised: an FP8 part is widened to whole blocks, with zeros in `down` for the channels
-    of other ranks. Rank 0 keeps `down_bias`. The slicing is done on the host.
+    No value is requantised: a part that would split a block or a group of scales is widened to whole ones, with zero
+    weights for the channels of other ranks. Rank 0 keeps `down_bias`. The slicing is done on the host.
     """
     if not isinstance(weights, ExpertWeights):
         raise TypeError(f"weights is a {type(weights).__name__}; expected an ExpertWeights")
     size = weights.intermediate_size
     if rank not in range(check_count("num_ranks", num_ranks, size)):
         raise ValueError(f"rank is {rank!r}; expected 0 to {num_ranks - 1}")
-    own, is_fp8 = even_run(size, rank, num_ranks), weights.quantization == "fp8_block"
-    channels, counted = _whole_blocks(own, size, weights.interleaved) if is_fp8 else (np.array(own), None)
-    if weights.interleaved:
-        outputs = np.stack([2 * channels, 2 * channels + 1], axis=1).ravel()
+    fw, own, gated = (
+        framework_of(weights.down),
+        even_run(size, rank, num_ranks),
+        as_activation(weights.activation).gated,
+    )
+    gate_up, down = (linear.map(fw.to_numpy) for linear in weights.linears)
+    if cutting_steps(gate_up)[0] > 1:
+        channels, counted = _whole_blocks(own, size, gated and not weights.interleaved)
     else:
-        outputs = np.concatenate([channels, size + channels])
+        step = cutting_steps(down)[1]
+        channels = np.arange(own.start - own.start % step, min(own.stop + -own.stop % step, size))
+        counted = (channels >= own.start) & (channels < own.stop)
 
-    out_axis, in_axis = (1, 2) if weights.layout == "out_in" else (2, 1)
-    slices = {"gate_up": (outputs, out_axis), "down": (channels, in_axis), "gate_up_bias": (outputs, 1)}
-    if is_fp8:
-        slices["gate_up_scale"] = outputs[::FP8_BLOCK] // FP8_BLOCK, out_axis
-        slices["down_scale"] = channels[::FP8_BLOCK] // FP8_BLOCK, in_axis
-    else:
-        slices["gate_up_scale"] = outputs, 1
+    def of_both_halves(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
+        return np.stack([gate, up], axis=int(weights.interleaved)).ravel() if gated else gate
 
-    fw, parts = framework_of(weights.down), {}
-    for name, tensor in weights.tensors().items():
-        array = fw.to_numpy(tensor)
-        array = array.take(*slices[name]) if name in slices else array.copy()
-        if name == "down" and counted is not None:
-            np.moveaxis(array, in_axis, 0)[~counted] = 0
-        if name == "down_bias" and rank != 0:
-            array[...] = 0
-        parts[name] = fw.from_numpy(array, fw.device(tensor))
-    return dataclasses.replace(weights, **parts)
+    outputs = of_both_halves(
+        *((2 * channels, 2 * channels + 1) if weights.interleaved else (channels, size + channels))
+    )
+    gate_up, down = take(gate_up, "outputs", outputs), take(down, "inputs", channels)
+    if down.format.fp8_activations:  # other ranks' activations must stay, as they set their block's scale
+        silence(down, "inputs", ~counted)
+    else:  # no stored value need stand for zero, but every activation of zeros is zero
+        silence(gate_up, "outputs", ~of_both_halves(counted, counted))
+    if down.bias is not None and rank != 0:
+        down.bias[...] = 0
+    place = functools.partial(fw.from_numpy, device=fw.device(weights.down))
+    return with_linears(weights, gate_up.map(place), down.map(place))
 
 
 # Primes. Remainders by the first keep a trace of every bit, and those by the second are exact in fp32.

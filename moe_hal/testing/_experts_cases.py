@@ -31,6 +31,11 @@ DEEP = (2, 1088, 576, 1)
 # The default limit would never be reached by these activations.
 CLAMPED = Activation("clamped_silu", alpha=1.3, limit=1.5)
 GELU, GELU_TANH = Activation("gelu"), Activation("gelu_tanh")
+LIMITED, CAPPED, RELU2 = (
+    Activation("limited_silu", limit=1.5),
+    Activation("capped_silu", limit=0.75),
+    Activation("relu2"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ FP32 = Layer(ALIGNED, "float32")
 GPT_OSS = Layer(ALIGNED, "float16", "in_out", CLAMPED, interleaved=True, biases=True)
 INT8 = Layer(ALIGNED, "bfloat16", quantization="int8")
 FP8 = Layer(ALIGNED, "bfloat16", quantization="fp8_block")
+NO_GATE = Layer(ALIGNED, "bfloat16", activation=RELU2)
 
 LAYERS = (
     PLAIN,
@@ -119,6 +125,16 @@ LAYERS = (
     Layer(BY_SIXTEEN, "float16", quantization="fp8_block"),
     Layer(BY_SIXTEEN, "bfloat16", "in_out", CLAMPED, interleaved=True, biases=True, quantization="fp8_block"),
     Layer((3, 137, 131, 2), "float32", quantization="fp8_block"),
+    Layer(ALIGNED, "bfloat16", activation=LIMITED),
+    Layer(ALIGNED, "float16", "in_out", CAPPED, "activation", interleaved=True, biases=True),
+    Layer(ALIGNED, "bfloat16", activation=LIMITED, quantization="fp8_block"),
+    Layer(ODD, "float32", "in_out", LIMITED, interleaved=True, biases=True),
+    Layer(ODD, "float32", activation=CAPPED),
+    NO_GATE,
+    Layer(BY_EIGHT, "float16", "in_out", RELU2, "activation", biases=True),
+    Layer(BY_SIXTEEN, "float16", activation=RELU2, quantization="int8"),
+    Layer((3, 256, 384, 2), "bfloat16", activation=RELU2, biases=True, quantization="fp8_block"),
+    Layer(ODD, "float32", "out_in", RELU2, "input", biases=True),
 )
 
 
@@ -278,4 +294,5 @@ def experts_cases() -> Iterator[Case]:
     for name, (check, layers) in _BEHAVIOURS.items():
         for layer in layers:
             yield Case("experts", f"{name}, {layer.quantization or layer.dtype}", functools.partial(check, layer))
+    yield Case("experts", "NaN stays put, relu2", functools.partial(_check_isolation, NO_GATE))
     yield Case("experts", "addresses past 2^31", functools.partial(_check_far_apart, PLAIN), large=True)

@@ -171,13 +171,15 @@ def _swiglu(trial: Trial, x: Any, row_scale: Any = None, **options: Any) -> Any:
 
 
 def _check_swiglu(activation: Activation, dtype: str, trial: Trial) -> None:
-    interleaved = activation.kind in ("gelu_tanh", "clamped_silu")
+    interleaved = activation.kind in ("gelu_tanh", "clamped_silu", "capped_silu")
     options = {"activation": activation, "interleaved": interleaved}
     for rows, width in ((0, 64), (1, 64), (67, 136), (5, 19), (3, 2600)):
-        with trial.step(f"[{rows},{2 * width}]"):
-            _swiglu(trial, _normal((rows, 2 * width), dtype, 2), **options)
-    with trial.step("the other order of gate and up"):
-        _swiglu(trial, _normal((9, 128), dtype, 2), activation=activation, interleaved=not interleaved)
+        shape = rows, 2 * width if activation.gated else width
+        with trial.step(f"{list(shape)}"):
+            _swiglu(trial, _normal(shape, dtype, 2), **options)
+    if activation.gated:
+        with trial.step("the other order of gate and up"):
+            _swiglu(trial, _normal((9, 128), dtype, 2), activation=activation, interleaved=not interleaved)
     with trial.step("gates that overflow exp, and a NaN row"):
         x = _normal((9, 128), dtype, 40)
         x[4] = np.nan
@@ -197,6 +199,19 @@ def _check_swiglu_options(trial: Trial) -> None:
             require(np.allclose(actual, expected, rtol=1e-5), f"the result is {actual[0, 0]}; expected {expected}")
     trial.on_views(lambda: _swiglu(trial, x), ("x",))
     trial.on_views(lambda: _swiglu(trial, x, _normal((8,), "float32")), ("row_scale",))
+
+
+def _check_known_activations(trial: Trial) -> None:
+    for activation, gate, up, expected in (
+        (Activation("limited_silu", limit=10), 20, 0.5, 4.999773),
+        (Activation("limited_silu", limit=1), 2, -3, -0.7310586),
+        (Activation("capped_silu", limit=1), 2, -3, -1),
+        (Activation("capped_silu", limit=1), -2, 3, -0.2384058),
+        (Activation("relu2"), -2, 3, [0] * 8 + [9] * 8),
+    ):
+        with trial.step(f"{activation.kind} of {gate} and {up}"):
+            actual = _swiglu(trial, np.array([[gate] * 8 + [up] * 8], np.float32), activation=activation)
+            require(np.allclose(actual, expected, rtol=1e-5), f"the result is {actual[0]}; expected {expected}")
 
 
 def _check_swiglu_far_apart(trial: Trial) -> None:
@@ -265,10 +280,13 @@ def primitive_cases() -> Iterator[Case]:
     yield Case("grouped_gemm", "FP8 scales per row and block", _check_fp8_ranges)
     yield Case("grouped_gemm", "addresses past 2^31", _check_gemm_far_apart, large=True)
 
-    for activation in (*map(Activation, ("silu", "gelu", "gelu_tanh")), Activation("clamped_silu", 1.3, 1.5)):
+    limited = (Activation(kind, limit=1.5) for kind in ("limited_silu", "capped_silu"))
+    plain = map(Activation, ("silu", "gelu", "gelu_tanh", "relu2"))
+    for activation in (*plain, Activation("clamped_silu", 1.3, 1.5), *limited):
         for dtype in FLOATS:
             yield Case("swiglu", f"{activation.kind} {dtype}", partial(_check_swiglu, activation, dtype))
     yield Case("swiglu", "scales, known values and views", _check_swiglu_options)
+    yield Case("swiglu", "limits with no +1, and no gate", _check_known_activations)
     yield Case("swiglu", "addresses past 2^31", _check_swiglu_far_apart, large=True)
 
     for top_k, width, dtype in ((2, 128, "bfloat16"), (8, 1032, "float16"), (1, 37, "float32"), (40, 19, "bfloat16")):

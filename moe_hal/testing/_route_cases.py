@@ -36,11 +36,14 @@ def _noaux(top_k: int, n_group: int = 1, topk_group: int = 1, **options: Any) ->
 
 
 DEEPSEEK_V3 = Router(256, _noaux(8, 8, 4, scale=2.5), "bfloat16", "float32")
+DEEPSEEK_V4 = Router(256, RouterConfig(6, "sqrtsoftplus", renormalize=True, scale=1.5), "float32", "float32")
 QWEN3 = Router(128, RouterConfig(8, renormalize=True), "bfloat16")
 
 ROUTERS = {
     "DeepSeek-V3": DEEPSEEK_V3,
     "DeepSeek-V3 in fp32": DEEPSEEK_V3._replace(dtype="float32"),
+    "DeepSeek-V4": DEEPSEEK_V4,
+    "sqrtsoftplus in groups": Router(48, RouterConfig(4, "sqrtsoftplus", 4, 2), "bfloat16"),
     "Kimi-K2": Router(384, _noaux(8, scale=2.827), "float32", "float32"),
     "GLM-4.5": Router(160, _noaux(8, scale=2.5), "float16", "float32"),
     "DeepSeek-V2": Router(160, RouterConfig(6, "softmax", 8, 3, "max", scale=16.0)),
@@ -148,6 +151,18 @@ KNOWN = {
         Known(RouterConfig(2, scale=16), [0] * 4, [0, 1], [4, 4]),
         Known(RouterConfig(2, scale=16, renormalize=True), [0] * 4, [0, 1], [8, 8]),
     ],
+    "sqrtsoftplus at both ends": [
+        Known(
+            RouterConfig(4, "sqrtsoftplus"), [-40, 0, 100, -12], [2, 1, 3, 0], [10, 0.8325546, 2.478748e-3, 2.061154e-9]
+        ),
+        Known(
+            RouterConfig(2, "sqrtsoftplus", renormalize=True),
+            [400, 100, 0, 900],
+            [2, 3],
+            [0.02700245, 0.9729976],
+            [0, 0, 40, 0],
+        ),
+    ],
     "ids come best first": [Known(RouterConfig(2, scale=16), [0, 3, 1, 2], [1, 3])],
     "uncommon expert counts": [
         _rising(*sizes)
@@ -236,6 +251,7 @@ def route_cases() -> Iterator[Case]:
         yield Case("route", f"replayed {ids} ids, {name}", functools.partial(_check_replay, router, ids))
         yield Case("route", f"batch sizes, {name}", functools.partial(_check_batches, router))
         yield Case("route", f"views, {name}", functools.partial(_check_views, router))
+    yield Case("route", "replayed ids, sqrtsoftplus", functools.partial(_check_replay, DEEPSEEK_V4, "int64"))
     yield Case("route", "scores computed beforehand", _check_selection)
     yield Case("route", "topk_reduce_func", _check_own_divisor)
     yield Case("route", "addresses past 2^31", _check_far_apart, large=True)

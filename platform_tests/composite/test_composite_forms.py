@@ -244,3 +244,17 @@ def test_static_form_runs_the_same_ops_for_any_routing(quantization):
     assert {"index_select", "bmm"} <= names
     missing = ("sort", "topk", "scatter", "index_put", "index_add", "bincount", "nonzero", "local_scalar")
     assert not [name for name, word in itertools.product(names, missing) if word in name]
+
+
+@pytest.mark.parametrize("backend", [None, "composite:static", "composite:primitives"])
+@pytest.mark.parametrize(("bias", "expected"), [(None, 12288), (256, 12320)])
+def test_fp16_output_that_fits_only_once_it_is_weighted(target, backend, bias, expected):
+    if backend != "composite:static" and target.platform != "cpu":
+        pytest.skip("native kernels may round an expert's output first")
+
+    def half(shape, value):
+        return target.tensor(np.full(shape, value, np.float16))
+
+    weights = mh.ExpertWeights(half((1, 16, 8), 1), half((1, 8, 8), 12), down_bias=bias and half((1, 8), bias))
+    routing = target.tensor([[0.125]], "float32"), target.tensor([[0]], "int32")
+    assert_same_bits(mh.experts(half((1, 8), 4), routing, weights, backend=backend), half((1, 8), expected))

@@ -8,15 +8,17 @@ from moe_hal.testing import assert_close, assert_same_bits, random_routing, rand
 
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8_block"])
 @pytest.mark.parametrize("layout", ["out_in", "in_out"])
-@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("activation", "interleaved"), [("clamped_silu", False), ("clamped_silu", True), ("relu2", False)]
+)
 @pytest.mark.parametrize(("width", "ranks"), [(384, 2), (256, 8), (200, 3), (7, 7)])
-def test_the_shards_sum_to_the_whole(quantization, layout, interleaved, width, ranks):
-    options = {"layout": layout, "interleaved": interleaved, "activation": "clamped_silu"}
+def test_the_shards_sum_to_the_whole(quantization, layout, activation, interleaved, width, ranks):
+    options = {"layout": layout, "interleaved": interleaved, "activation": activation}
     weights = random_weights(2, 136, width, quantization=quantization, biases=True, **options)
     shards = [shard_intermediate(weights, rank, ranks) for rank in range(ranks)]
     x, routing = np.random.default_rng(0).standard_normal((5, 136), np.float32), random_routing(5, 2, 2)
     # Where FP8's halves do not start on a block, the weights stay exact but the activations form other blocks.
-    if quantization == "fp8_block" and width % 128 and not interleaved:
+    if quantization == "fp8_block" and width % 128 and not interleaved and activation != "relu2":
         weights, shards = weights.dequantize(), [shard.dequantize() for shard in shards]
     assert_close(sum(reference.experts(x, routing, s) for s in shards), reference.experts(x, routing, weights), 1e-12)
 
