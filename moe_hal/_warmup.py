@@ -11,6 +11,12 @@ from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._ops import experts, route
 
 
+def token_counts(max_tokens: int) -> list[int]:
+    """A kernel serves a range of batch sizes, and past four tokens no range falls between two powers of two."""
+    sizes = [3, *(1 << power for power in range(max_tokens.bit_length() + 1))]
+    return sorted({min(size, max_tokens) for size in sizes})
+
+
 def warmup(
     weights: ExpertWeights,
     router: RouterConfig | int,
@@ -40,9 +46,7 @@ def warmup(
     top_k = router.top_k if isinstance(router, RouterConfig) else check_count("router", router, MAX_TOP_K)
     check_count("max_tokens", max_tokens, MAX_ROWS // top_k)
 
-    # A kernel serves a range of batch sizes, and past four tokens no range falls between two powers of two.
-    sizes = [3, *(1 << power for power in range(max_tokens.bit_length() + 1))]
-    for tokens in sorted({min(size, max_tokens) for size in sizes}):
+    for tokens in token_counts(max_tokens):
         if isinstance(router, RouterConfig):
             route(fw.zeros((tokens, weights.num_experts), logits_dtype, like), router, bias=bias, backend=backend)
         ids = np.full((tokens, top_k), -1, np.int32)

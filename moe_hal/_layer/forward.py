@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_hal._contract import ExpertWeights, RouterConfig, Routing, logits_of
@@ -16,21 +16,20 @@ from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.quirks import add, reshaped
 from moe_hal._frameworks.tracing import outside_paddle_graph
 from moe_hal._ops import experts, route
-from moe_hal._warmup import warmup
+from moe_hal._warmup import token_counts, warmup
 
 # Routing over a single expert gives the sigmoid gate and the shared expert's id in one kernel.
 _SHARED_GATE = RouterConfig(1, "sigmoid")
 _CUDA_TILE = 64
 _LARGEST_ID = {"int8": 127, "uint8": 255, "int16": 32767} | dict.fromkeys(INDICES, 2**31 - 1)
 
-Choose = Callable[[Tensor, Tensor], Routing]
 
-
-def _in_equal_tiles(fw: Framework, choose: Choose, rows: Tensor, replay_ids: Tensor | None) -> Routing:
+def _in_equal_tiles(fw: Framework, compute: Callable[..., Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
     """Frameworks pick a GEMM kernel by shape, so a token's bits stay put only if every call has the same one.
 
     Tensor cores treat all rows of a tile alike. A CPU's vector loops do not, so there a tile is one token.
     """
+    rows: Tensor = inputs[0]
     height = _CUDA_TILE if not isinstance(fw, Tracer) and platform_of(rows).is_cuda() else 1
     tokens = rows.shape[0]
 
@@ -40,10 +39,31 @@ def _in_equal_tiles(fw: Framework, choose: Choose, rows: Tensor, replay_ids: Ten
         return fw.clone(fw.concat([tensor[start : start + height], *padding]))
 
     parts = [
-        choose(tile(rows, start), None if replay_ids is None else tile(replay_ids, start))
+        compute(*[None if tensor is None else tile(tensor, start) for tensor in inputs])
         for start in range(0, tokens, height)
     ]
-    return Routing(fw.concat([p.weights for p in parts])[:tokens], fw.concat([p.ids for p in parts])[:tokens])
+    return [fw.concat([part[index] for part in parts])[:tokens] for index in range(len(parts[0]))]
+
+
+def _look_up(fw: Framework, table: Tensor, token_ids: Tensor | None, x: Tensor) -> Tensor:
+    """Each token's row of `table`. A check of the ids would wait for the device, so one outside it gets no expert."""
+    if token_ids is None:
+        raise ValueError("token_ids is None; expected the id of each token, from which this layer chooses experts")
+    if adapter_for(token_ids, "token_ids").name != fw.name or fw.dtype(token_ids) not in INDICES:
+        raise TypeError(
+            f"token_ids is a {type(token_ids).__name__} of {token_ids.dtype}; expected {fw.name}'s int32 or int64"
+        )
+    if fw.device(token_ids) != fw.device(table):
+        raise ValueError(f"token_ids is on {fw.device(token_ids)}; expected {fw.device(table)}, like the layer")
+    tokens = math.prod(x.shape[:-1])
+    either_is_flat = len(x.shape) == 2 or len(token_ids.shape) == 1
+    if not (math.prod(token_ids.shape) == tokens if either_is_flat else tuple(token_ids.shape) == tuple(x.shape[:-1])):
+        raise ValueError(f"token_ids has shape {list(token_ids.shape)}; expected {list(x.shape[:-1])}")
+    if tokens == 0:
+        return fw.zeros((0, table.shape[1]), "int32", table)
+    ids = token_ids.reshape([tokens, 1])
+    known = (ids >= 0) & (ids < table.shape[0])
+    return fw.where(known, fw.take(table, fw.where(known, ids, 0).reshape([tokens])), -1)
 
 
 def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int) -> None:
@@ -74,6 +94,11 @@ class LayerForward:
     batch_invariant: bool
     parallel: Any
     backend: str | None
+    token_experts: Tensor | None
+    to_latent: Tensor | None
+    from_latent: Tensor | None
+    to_latent_bias: Tensor | None
+    from_latent_bias: Tensor | None
 
     def _rows(self, fw: Framework, x: Tensor) -> Tensor:
         shape, hidden = x.shape, self.router_weight.shape[1]
@@ -105,20 +130,42 @@ class LayerForward:
                     f"replay_ids has shape {list(replay_ids.shape)}; expected [{rows.shape[0]}, {self.config.top_k}]"
                 )
         if self.batch_invariant and rows.shape[0]:
-            return _in_equal_tiles(fw, functools.partial(choose, fw), rows, replay_ids)
+            return Routing(*_in_equal_tiles(fw, functools.partial(choose, fw), rows, replay_ids))
         routing: Routing = choose(fw, rows, replay_ids)
         return routing
 
-    def route(self, x: Tensor, *, replay_ids: Tensor | None = None) -> Routing:
-        """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""
-        return outside_paddle_graph(self._route_alone, x, replay_ids)
+    def _given_ids(
+        self, fw: Framework, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None
+    ) -> Tensor | None:
+        """The experts to use, unless the scores are to choose them."""
+        table = self.token_experts
+        return replay_ids if table is None or replay_ids is not None else _look_up(fw, table, token_ids, x)
 
-    def _route_alone(self, x: Tensor, replay_ids: Tensor | None) -> Routing:
+    def _project(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A linear layer, summed in fp32 and rounded once."""
+        dtype = fw.dtype(rows)
+        if not (self.batch_invariant and rows.shape[0]):
+            return fw.cast(self._logits(fw, rows, weight, bias), dtype)
+        if not isinstance(fw, Tracer) and not fw.matmul_keeps_float32(rows):
+            weight = fw.cast(weight, "float32")  # once, and not for each tile
+        return _in_equal_tiles(fw, lambda tile: [fw.cast(self._logits(fw, tile, weight, bias), dtype)], rows)[0]
+
+    def route(self, x: Tensor, *, replay_ids: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
+        """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""
+        return outside_paddle_graph(self._route_alone, x, replay_ids, token_ids)
+
+    def _route_alone(self, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None) -> Routing:
         fw = adapter_for(x, "x")
-        return self._route(fw, self._choose, self._rows(fw, x), replay_ids)
+        return self._route(fw, self._choose, self._rows(fw, x), self._given_ids(fw, x, replay_ids, token_ids))
 
     def forward(
-        self, x: Tensor, *, replay_ids: Tensor | None = None, record: Any = None, capacity: int | None = None
+        self,
+        x: Tensor,
+        *,
+        replay_ids: Tensor | None = None,
+        record: Any = None,
+        capacity: int | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         """The router, the experts and the shared expert, from `x` [..., H] to the same shape and dtype.
 
@@ -126,10 +173,14 @@ class LayerForward:
             replay_ids: [T,K] or [..., K] experts to use instead of choosing.
             record: Receives the logical ids: an integer tensor [T,K], or a function of them.
             capacity: For `ExpertParallel`: the size of its fixed exchange, which needs no host sync.
+            token_ids: [T] or [...] ids in the vocabulary. A layer with `token_experts` needs them, and others
+                ignore them.
         """
-        return outside_paddle_graph(self._forward, x, replay_ids, record, capacity)
+        return outside_paddle_graph(self._forward, x, replay_ids, record, capacity, token_ids)
 
-    def _forward(self, x: Tensor, replay_ids: Tensor | None, record: Any, capacity: int | None) -> Tensor:
+    def _forward(
+        self, x: Tensor, replay_ids: Tensor | None, record: Any, capacity: int | None, token_ids: Tensor | None
+    ) -> Tensor:
         parallel = self.parallel
         is_in_step = parallel is not None and isinstance(parallel, InStep)
         try:
@@ -137,9 +188,11 @@ class LayerForward:
             if capacity is not None and not takes_capacity(parallel):
                 raise ValueError(f"capacity is {capacity!r}, but the layer is not expert-parallel; expected None")
             rows = self._rows(fw, x)
-            routing = self._route(fw, self._choose, rows, replay_ids)
+            routing = self._route(fw, self._choose, rows, self._given_ids(fw, x, replay_ids, token_ids))
             if record is not None:
                 _record_ids(fw, record, routing.ids, self.router_weight.shape[0])
+            to_latent = self.to_latent
+            inputs = rows if to_latent is None else self._project(fw, rows, to_latent, self.to_latent_bias)
         except Exception as problem:
             if is_in_step:
                 parallel._refuse(problem, x, capacity)
@@ -150,7 +203,9 @@ class LayerForward:
         if is_in_step:
             run = functools.partial(parallel._serve, self.router_weight)
         exchange = {} if capacity is None else {"capacity": capacity}
-        y = run(rows, routing, self.weights, weight_at=self.weight_at, **options, **exchange)  # type: ignore[arg-type]
+        y = run(inputs, routing, self.weights, weight_at=self.weight_at, **options, **exchange)  # type: ignore[arg-type]
+        if to_latent is not None:
+            y = self._project(fw, y, self.from_latent, self.from_latent_bias)
         shared = self.shared
         if shared is not None and rows.shape[0]:
             y = add(fw, y, experts(rows, self._route(fw, self._choose_shared, rows, None), shared, **options))
@@ -167,17 +222,28 @@ class LayerForward:
             "batch_invariant": self.batch_invariant,
             "backend": self.backend,
         }
-        weights, shared = self.weights, self.shared
+        weights, shared, table = self.weights, self.shared, self.token_experts
         if weights is not None:
             # An expert-parallel rank holds fewer experts than its router scores, so the two warm up apart.
-            router = self.config if weights.num_experts == self.router_weight.shape[0] else self.config.top_k
+            together = weights.num_experts == self.router_weight.shape[0] and table is None
+            router = self.config if together else self.config.top_k
             bias = self.selection_bias if router is self.config else None
             warmup(weights, router, bias=bias, weight_at=self.weight_at, **options)
         if shared is not None:
             warmup(shared, 1 if self.shared_gate is None else _SHARED_GATE, **options)
         fw, like = adapter_for(self.router_weight, "router_weight"), self.router_weight
-        self.route(fw.zeros((1, like.shape[1]), options["dtype"] or fw.dtype(like), like))
+        x = fw.zeros((1, like.shape[1]), options["dtype"] or fw.dtype(like), like)
+        self.route(x, token_ids=fw.zeros((1,), "int64", like))
+        if self.to_latent is not None:  # the framework's first product may load a library
+            self._project(fw, self._project(fw, x, self.to_latent, self.to_latent_bias), self.from_latent, None)
+        if table is not None:
+            for tokens in token_counts(max_tokens):
+                logits = fw.zeros((tokens, like.shape[0]), "float32", like)
+                ids = fw.zeros((tokens, self.config.top_k), fw.dtype(table), like)
+                route(logits, self.config, bias=self.selection_bias, replay_ids=ids, backend=self.backend)
 
     def _summary(self) -> str:
         shared = "" if self.shared is None else f", shared I={self.shared.intermediate_size}"
-        return f"top {self.config.top_k} of {self.router_weight.shape[0]}, {self.weights}{shared}"
+        chosen = "" if self.token_experts is None else " by token id"
+        latent = "" if self.to_latent is None else f" projected from H={self.router_weight.shape[1]}"
+        return f"top {self.config.top_k} of {self.router_weight.shape[0]}{chosen}, {self.weights}{latent}{shared}"

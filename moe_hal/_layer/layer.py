@@ -12,7 +12,7 @@ from moe_hal._base.validate import check_choice
 from moe_hal._contract import WEIGHT_AT, ExpertWeights, RouterConfig, check_grouping
 from moe_hal._contract.parallel import SplitByExpert, check_parallel, held_experts
 from moe_hal._formats import WEIGHT_DTYPES
-from moe_hal._frameworks import FLOATS, Device, Framework, Tensor, framework_named, framework_of
+from moe_hal._frameworks import FLOATS, INDICES, Device, Framework, Tensor, framework_named, framework_of
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.naming import device_named, float_dtype_named
 from moe_hal._layer.forward import LayerForward
@@ -36,6 +36,10 @@ class MoELayer(LayerForward):
         batch_invariant: Makes a token's bits independent of the rest of the batch, in the router too.
         parallel: An `ExpertParallel` or `TensorParallel`. The router and shared expert stay whole on each rank.
         backend: Forces a backend for every op.
+        token_experts: int32 or int64 [V,K]. Row `token_ids[t]` names token t's experts, and the scores only weigh them.
+        to_latent, from_latent: [L,H] and [H,L]. The routed experts then have hidden size L, and run between these
+            two linear layers. The router and the shared expert still see `x`.
+        to_latent_bias, from_latent_bias: [L] and [H].
     """
 
     router_weight: Tensor
@@ -50,6 +54,11 @@ class MoELayer(LayerForward):
     batch_invariant: bool = False
     parallel: Any = None
     backend: str | None = None
+    token_experts: Tensor | None = None
+    to_latent: Tensor | None = None
+    from_latent: Tensor | None = None
+    to_latent_bias: Tensor | None = None
+    from_latent_bias: Tensor | None = None
 
     __call__ = LayerForward.forward
 
@@ -75,7 +84,8 @@ class MoELayer(LayerForward):
         Args:
             folder_or_repo: A folder with a config.json, or a Hugging Face repository. Only the shards
                 that hold the layer are downloaded.
-            layer: The decoder layer's index, from 0, counting dense layers too.
+            layer: The decoder layer's index, from 0, counting dense layers too. Multi-token-prediction
+                blocks follow the last one.
             framework: "numpy", "paddle" or "torch".
             device: Such as "cpu", "cuda:1" or "gpu". None is the framework's default device.
             dtype: "bfloat16", "float16" or "float32"; None keeps the checkpoint's. FP8 experts stay FP8,
@@ -113,15 +123,31 @@ def moved_to(fw: Framework, device: Device, value: Any) -> Any:
     return fw.from_numpy(value, device) if isinstance(value, framework_named("numpy").tensor_type) else value
 
 
-def _check_experts(name: str, weights: Any, count: int, router_weight: Tensor) -> None:
+def _check_experts(name: str, weights: Any, count: int, hidden: int, router_weight: Tensor) -> None:
     if not isinstance(weights, ExpertWeights):
         raise TypeError(f"{name} is a {type(weights).__name__}; expected an ExpertWeights")
     check_tensor(f"{name}.down", weights.down, "EMN", WEIGHT_DTYPES, ("router_weight", router_weight))
-    if (weights.num_experts, weights.hidden_size) != (count, router_weight.shape[1]):
+    if (weights.num_experts, weights.hidden_size) != (count, hidden):
         raise ValueError(
             f"{name} has {weights.num_experts} expert(s) of hidden size {weights.hidden_size}; "
-            f"expected {count} of {router_weight.shape[1]}"
+            f"expected {count} of {hidden}"
         )
+
+
+def _check_latent(layer: MoELayer, hidden: int) -> int:
+    """Returns the hidden size of the routed experts."""
+    beside = ("router_weight", layer.router_weight)
+    if layer.to_latent is None or layer.from_latent is None:
+        for name in ("to_latent", "from_latent", "to_latent_bias", "from_latent_bias"):
+            if getattr(layer, name) is not None:
+                raise ValueError(f"{name} is given, but a projection is None; expected both to_latent and from_latent")
+        return hidden
+    latent, _ = check_tensor("to_latent", layer.to_latent, ("L", hidden), FLOATS, beside)
+    check_tensor("from_latent", layer.from_latent, (hidden, latent), FLOATS, beside)
+    for name, size in (("to_latent_bias", latent), ("from_latent_bias", hidden)):
+        if getattr(layer, name) is not None:
+            check_tensor(name, getattr(layer, name), (size,), FLOATS, beside)
+    return latent
 
 
 def _check_layer(layer: MoELayer) -> None:
@@ -135,14 +161,19 @@ def _check_layer(layer: MoELayer) -> None:
 
     check_parallel(layer.parallel)
     local = len(held_experts(layer.parallel, total, "the router's"))
+    inputs = _check_latent(layer, hidden)
     if local or layer.weights is not None:
-        _check_experts("weights", layer.weights, local, layer.router_weight)
+        _check_experts("weights", layer.weights, local, inputs, layer.router_weight)
     if layer.shared is not None:
-        _check_experts("shared", layer.shared, 1, layer.router_weight)
+        _check_experts("shared", layer.shared, 1, hidden, layer.router_weight)
 
     if layer.selection_bias is not None:
         shape = (1, total) if len(getattr(layer.selection_bias, "shape", ())) == 2 else (total,)
         check_tensor("selection_bias", layer.selection_bias, shape, ("float32",), beside)
+    if layer.token_experts is not None:
+        vocabulary, _ = check_tensor("token_experts", layer.token_experts, ("V", layer.config.top_k), INDICES, beside)
+        if not vocabulary:
+            raise ValueError("token_experts has no rows; expected one for each token of the vocabulary")
     if layer.logit_bias is not None:
         check_tensor("logit_bias", layer.logit_bias, (total,), FLOATS, beside)
     if layer.shared_gate is not None:

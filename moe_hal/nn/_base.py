@@ -10,6 +10,8 @@ from moe_hal._layer import MoELayer
 from moe_hal._layer.forward import LayerForward
 
 _OPTIONS = ("config", "weight_at", "batch_invariant", "parallel", "backend")
+_LATENT = ("to_latent", "from_latent", "to_latent_bias", "from_latent_bias")
+_TENSORS = ("router_weight", "logit_bias", "selection_bias", "shared_gate", "token_experts", *_LATENT)
 _WEIGHT_OPTIONS = ("layout", "interleaved", "power_of_two_scales", "activation", "format")
 # A module has these attributes even while they are None.
 _USUAL_FIELDS = TENSOR_FIELDS[:6]
@@ -42,9 +44,7 @@ class ModuleBase(LayerForward):
             setattr(self, name, getattr(layer, name))
         self._routed_form, self._shared_form = _form_of("", layer.weights), _form_of("shared_", layer.shared)
 
-        tensors = {
-            name: getattr(layer, name) for name in ("router_weight", "logit_bias", "selection_bias", "shared_gate")
-        }
+        tensors = {name: getattr(layer, name) for name in _TENSORS}
         for prefix, weights in (("", layer.weights), ("shared_", layer.shared)):
             tensors |= {prefix + name: getattr(weights, name, None) for name in TENSOR_FIELDS}
         experts_are_narrow = layer.weights is not None and fw.dtype(layer.weights.down) != "float32"

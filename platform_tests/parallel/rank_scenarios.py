@@ -330,6 +330,30 @@ def check_layers(job, weights):
 
 
 @scenario
+def latent_experts_chosen_by_token_id_equal_one_process(job):
+    target, rng, weights = job.target, np.random.default_rng(0), all_weights(12, dtype="float32")
+    wide = H + 64  # of x, while the ranks exchange rows of H
+    shapes = {
+        "router_weight": (12, wide),
+        "to_latent": (H, wide),
+        "from_latent": (wide, H),
+        "from_latent_bias": (wide,),
+    }
+    parts = {name: target.tensor(rng.standard_normal(shape) / 16, "float32") for name, shape in shapes.items()}
+    parts |= {"config": mh.RouterConfig(K), "token_experts": target.tensor(random_routing(50, 12, K).ids)}
+    whole = mh.MoELayer(weights=target.weights(weights), **parts)
+    for parallel, seed in ((ExpertParallel(12, job.group), job.rank), (TensorParallel(job.group), 0)):
+        rng = np.random.default_rng(seed)
+        x, ids = target.tensor(rng.standard_normal((9, wide)), "float32"), target.tensor(rng.integers(0, 50, 9))
+        layer = mh.MoELayer(weights=local_weights(job, parallel, weights), parallel=parallel, **parts)
+        with job.raises(ValueError, "token_ids is None"):
+            layer(x, token_ids=ids if job.rank else None)
+        y = layer(x, token_ids=ids)
+        with job.checking(type(parallel).__name__):
+            assert_close(y, to_numpy(whole(x, token_ids=ids)))
+
+
+@scenario
 def pytorch_s_collectives_work_without_staging(job):
     """The path of every PyTorch backend but gloo, which can take it too for tensors on the CPU."""
     if job.target.framework == "torch" and job.target.platform == "cpu":
