@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moe_hal._contract.parallel import held_experts
-from moe_hal._frameworks import Tensor
+from moe_hal._frameworks import INDICES, Tensor
 from moe_hal._models.block import Block
 from moe_hal._models.checkpoint import Checkpoint
 from moe_hal._models.experts import ExpertSpec, routed_experts, separate_experts
@@ -60,6 +60,31 @@ class _Reader:
             parts["logit_bias"] = self.block.read(f"{name}.bias", (total,), dtype=dtype)
         elif selection_bias != f"{name}.bias":
             self._refuse_bias(name)
+        if settings.hashed_tokens:
+            parts["token_experts"] = self._token_experts(f"{name}.tid2eid")
+        return parts
+
+    def _token_experts(self, name: str) -> Tensor:
+        total = self.settings.experts
+        table = self.block.view(name, (self.settings.hashed_tokens, self.settings.router.top_k), dtypes=INDICES)
+        if table.min() < 0 or table.max() >= total:
+            raise ValueError(
+                f"tensor {self.block.prefix}{name} has ids {table.min()} to {table.max()}; expected 0 to {total - 1}"
+            )
+        return table.astype(np.int32)
+
+    def latent(self) -> dict[str, Any]:
+        hidden, latent, spec = self.settings.hidden, self.settings.latent, self.spec
+        if not latent:
+            return {}
+        parts = {}
+        for field, name, shape in (
+            ("to_latent", f"{self.module}.fc1_latent_proj", (latent, hidden)),
+            ("from_latent", f"{self.module}.fc2_latent_proj", (hidden, latent)),
+        ):
+            parts[field] = self._linear(name, *shape, spec.orientation.linear, spec.dtype)
+            if f"{name}.bias" in self.block:
+                parts[f"{field}_bias"] = self.block.read(f"{name}.bias", shape[:1], dtype=spec.dtype)
         return parts
 
     def routed(self, wanted: Sequence[int]) -> dict[str, Any]:
@@ -114,7 +139,7 @@ def load_layer(files: ModelFiles, layer: int, dtype: str | None, parallel: Any) 
     inputs = settings.latent or settings.hidden
     spec = ExpertSpec(inputs, settings.width, family.gated, settings.activation, orientation, quantization, dtype)
     reader = _Reader(family, settings, block, module, spec)
-    arguments = reader.router() | reader.routed(wanted) | reader.shared()
+    arguments = reader.router() | reader.latent() | reader.routed(wanted) | reader.shared()
     if wanted:
         block.refuse_unread(skipped_experts=set(range(total)) - set(wanted))
         warn_of_contradictions(family, config, mlp_bias=_has_mlp_bias(arguments))

@@ -25,6 +25,7 @@ _KIND_OF_ACT_FN = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
+    "ReLUSquaredActivation": "relu2",
 }
 _ACTIVATION_OF_ACT_FN = {name: Activation(kind) for name, kind in _KIND_OF_ACT_FN.items()}
 _SILU = Activation("silu")
@@ -100,9 +101,11 @@ def _closest(module: Any, guesses: list[Activation]) -> Activation | None:
 
 def _fused_activation(module: Any, default_gate: Any) -> Activation | None:
     """The activation that equals the module's gate, or None if it must run the gate itself."""
-    if not module.has_gate:
-        return None
     plain = _plain_activation(module)
+    if plain is not None and plain.gated != module.has_gate:
+        plain = None
+    if not module.has_gate:
+        return plain
     if type(module)._apply_gate is default_gate and "_apply_gate" not in module.__dict__:
         return plain if getattr(module, "is_concatenated", True) else None
 
@@ -114,8 +117,9 @@ def _fused_activation(module: Any, default_gate: Any) -> Activation | None:
         if torch.compiler.is_compiling():
             return None
         guesses = [plain or _SILU]
-        if limit is not None and alpha is not None:
-            guesses.append(Activation("clamped_silu", alpha, limit))
+        if limit is not None:
+            guesses += [Activation(kind, limit=limit) for kind in ("limited_silu", "capped_silu")]
+            guesses += [] if alpha is None else [Activation("clamped_silu", alpha, limit)]
         verdict = facts, _closest(module, guesses)
         setattr(module, _VERDICT, verdict)
     found: Activation | None = verdict[1]
@@ -146,7 +150,7 @@ def _forward(
         gate_up_scale=up_scale,
         down_scale=down_scale,
         layout=layout,
-        interleaved=not getattr(module, "is_concatenated", True),
+        interleaved=module.has_gate and not getattr(module, "is_concatenated", True),
         power_of_two_scales=power_of_two,
         activation=activation or "silu",
     )

@@ -4,7 +4,18 @@ import json
 
 import pytest
 from made_checkpoints import write_shard
-from tiny_models import HIDDEN, MODELS, model_type_of, moe_block, run_block, run_layer, tiny_model, torch, transformers
+from tiny_models import (
+    HIDDEN,
+    MODELS,
+    VOCABULARY,
+    model_type_of,
+    moe_block,
+    run_block,
+    run_layer,
+    tiny_model,
+    torch,
+    transformers,
+)
 
 import moe_hal as mh
 from moe_hal._models.table import FAMILIES, ROWS
@@ -28,8 +39,8 @@ def test_every_family_has_a_model():
 @pytest.mark.parametrize("name", MODELS)
 def test_layer_matches_the_block(name, width, tmp_path):
     model = tiny_model(name, width=width)
-    x = torch.randn(2, 19, HIDDEN)
-    expected = run_layer(model, 1, x).numpy()
+    x, ids = torch.randn(2, 19, HIDDEN), torch.randint(VOCABULARY, (2, 19))
+    expected = run_layer(model, 1, x, ids).numpy()
     model.save_pretrained(tmp_path / "published", max_shard_size="100KB")
     model.save_pretrained(tmp_path / "stacked", save_original_format=False)
     assert (tmp_path / "published" / "model.safetensors.index.json").exists()
@@ -39,7 +50,7 @@ def test_layer_matches_the_block(name, width, tmp_path):
             edit_config(folder, lambda config: config | {"model_type": "kimi_k2"})
         for target in CPUS if (width, folder.name) == (HIDDEN, "published") else CPUS[:1]:
             layer = mh.MoELayer.from_pretrained(folder, layer=1, framework=target.framework, device="cpu")
-            assert_close(layer(target.tensor(x.numpy())), expected)
+            assert_close(layer(target.tensor(x.numpy()), token_ids=target.tensor(ids.numpy())), expected)
     assert mh.RouterConfig.from_model_config(model.config) == layer.config
 
 
@@ -58,6 +69,7 @@ def test_qwen3_vl_as_published_has_its_stacks_transposed(width, tmp_path):
     ("name", "key", "prefix"),
     [
         ("deepseek_v3", "num_nextn_predict_layers", "model.layers.2.mlp."),
+        ("deepseek_v4", "num_nextn_predict_layers", "mtp.0.ffn."),
         ("glm4_moe_lite", "num_nextn_predict_layers", "model.layers.2.mlp."),
         ("qwen3_5_moe", "mtp_num_hidden_layers", "mtp.layers.0.mlp."),
     ],
@@ -75,7 +87,18 @@ def test_the_multi_token_prediction_block_follows_the_last_layer(name, key, pref
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek_v3", "ernie4_5_moe", "glm4_moe_lite", "lfm2_moe", "llama4_text", "minimax_m3_vl", "qwen3_moe"]
+    "name",
+    [
+        "deepseek_v3",
+        "ernie4_5_moe",
+        "glm4_moe_lite",
+        "lfm2_moe",
+        "llama4_text",
+        "minimax_m3_vl",
+        "nemotron_h",
+        "qwen3_moe",
+        "step3p7",
+    ],
 )
 def test_a_layer_that_transformers_builds_dense_is_refused(name, tmp_path):
     model = tiny_model(name)
@@ -83,6 +106,14 @@ def test_a_layer_that_transformers_builds_dense_is_refused(name, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"layer 0 is dense; .* MoE layers: 1"):
         mh.MoELayer.from_pretrained(tmp_path, layer=0)
+
+
+def test_a_hash_table_that_names_no_expert_is_refused(tmp_path):
+    model = tiny_model("deepseek_v4")
+    moe_block(model, 0).gate.tid2eid[7, 0] = 16
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tid2eid has ids 0 to 16; expected 0 to 15"):
+        mh.MoELayer.from_pretrained(tmp_path, 0)
 
 
 def test_llama4_with_its_vision_tower(tmp_path):

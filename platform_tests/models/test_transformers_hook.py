@@ -26,7 +26,7 @@ def fused_calls(monkeypatch):
 def logits_of(model, implementation):
     model.set_experts_implementation(implementation)
     with torch.no_grad():
-        return model(PROMPT.to(model.device)).logits
+        return model(PROMPT.to(model.device), use_cache=False).logits
 
 
 # Llama-4 never calls the hook.
@@ -35,8 +35,25 @@ def test_logits_match_eager_with_no_copy_of_the_weights(name, fused_calls):
     model = tiny_model(name, "moe_hal")
     ours = logits_of(model, "moe_hal")
     module = moe_block(model, 1).experts
-    assert fused_calls[-1].gate_up is module.gate_up_proj and fused_calls[-1].down is module.down_proj
+    first = module.gate_up_proj if module.has_gate else module.up_proj
+    assert fused_calls[-1].gate_up is first and fused_calls[-1].down is module.down_proj
     assert_close(ours, logits_of(model, "eager"))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "activation"),
+    [
+        ("deepseek_v4", {"swiglu_limit": 10.0}, mh.Activation("limited_silu", limit=10)),
+        ("glm5_next", {"swiglu_limit": 10.0}, mh.Activation("limited_silu", limit=10)),
+        ("step3p7", {"swiglu_limits": [0, 10]}, mh.Activation("capped_silu", limit=10)),
+        ("step3p7", {"swiglu_limits": None}, mh.Activation("silu")),
+        ("nemotron_h", {}, mh.Activation("relu2")),
+    ],
+)
+def test_the_fused_op_gets_the_models_own_activation(name, options, activation, fused_calls):
+    """At a limit of 10, clamping before SiLU and after it differ by just 5e-5."""
+    run_block(moe_block(tiny_model(name, "moe_hal", **options), 1), torch.randn(1, 9, HIDDEN))
+    assert [weights.activation for weights in fused_calls] == [activation]
 
 
 def test_a_saved_model_generates_the_same_tokens(tmp_path, fused_calls):
