@@ -36,7 +36,7 @@ def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     for key, value in pairs if len(content) < len(pairs) else ():
         if value != content[key]:
-            warnings.warn(f"{path} gives {key} twice, as {value!r} and {content[key]!r}; the last counts", stacklevel=2)
+            warnings.warn(f"{path} gives {key} twice, as {value!r} and {content[key]!r}; the last counts", stacklevel=1)
     return content
 
 
