@@ -23,6 +23,13 @@ def fused_calls(monkeypatch):
     return calls
 
 
+def hooked_model(name, **options):
+    model = tiny_model(name, "moe_hal", **options)
+    if name == "step3p7" and not hasattr(moe_block(model, 1).experts, "has_gate"):
+        pytest.skip(f"transformers {transformers.__version__} never calls the hook for Step")
+    return model
+
+
 def logits_of(model, implementation):
     model.set_experts_implementation(implementation)
     with torch.no_grad():
@@ -32,7 +39,7 @@ def logits_of(model, implementation):
 # Llama-4 never calls the hook.
 @pytest.mark.parametrize("name", [name for name in MODELS if "-" not in name and name != "llama4_text"])
 def test_logits_match_eager_with_no_copy_of_the_weights(name, fused_calls):
-    model = tiny_model(name, "moe_hal")
+    model = hooked_model(name)
     ours = logits_of(model, "moe_hal")
     module = moe_block(model, 1).experts
     first = module.gate_up_proj if module.has_gate else module.up_proj
@@ -52,7 +59,7 @@ def test_logits_match_eager_with_no_copy_of_the_weights(name, fused_calls):
 )
 def test_the_fused_op_gets_the_models_own_activation(name, options, activation, fused_calls):
     """At a limit of 10, clamping before SiLU and after it differ by just 5e-5."""
-    run_block(moe_block(tiny_model(name, "moe_hal", **options), 1), torch.randn(1, 9, HIDDEN))
+    run_block(moe_block(hooked_model(name, **options), 1), torch.randn(1, 9, HIDDEN))
     assert [weights.activation for weights in fused_calls] == [activation]
 
 
