@@ -33,6 +33,7 @@ from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
 from moe_hal._frameworks.writes import spread
 from moe_hal._kit.cache import cached_build
 from moe_hal._kit.primitives import experts_from_primitives
+from moe_hal._kit.routing import route_by, router_objection
 from moe_hal._kit.vendor import (
     aligned,
     dtype_objection,
@@ -96,6 +97,8 @@ __all__ = [
     "make_finite",
     "platform_of",
     "round_rows_to_fp8",
+    "route_by",
+    "router_objection",
     "run_call",
     "run_primitive",
     "scores_and_choice",

@@ -1,4 +1,4 @@
-"""Three primitives from Hygon's lightop. The composite `experts` strings them together."""
+"""A router and three primitives from Hygon's lightop. The composite `experts` strings the primitives together."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from moe_hal.plugin import (
     Device,
     GroupedGemmCall,
     KernelUnavailable,
+    RouteCall,
+    Routing,
     SwigluCall,
     Tensor,
     UnpermuteCall,
@@ -21,6 +23,8 @@ from moe_hal.plugin import (
     gemm_objection,
     host_bounds,
     in_range,
+    route_by,
+    router_objection,
     swiglu_objection,
     vendor_kernel,
 )
@@ -29,6 +33,8 @@ _HALVES = ("bfloat16", "float16")
 _VECTOR = 8  # halves in a 16-byte load
 _SLOT_COUNTS = (2, 4, 8)  # ep_gather reads one of these numbers of slots, whatever a token has
 _GRID_ROWS = 65535  # it gives each token a row of the launch grid, and does not check the launch
+# Experts, groups, kept groups and top-k. Older builds overrun their arrays on some other shapes, and say nothing.
+_GATE_SHAPE = (256, 8, 4, 8)
 
 # The device for which each of the GEMM's code objects was loaded.
 _loaded_for: dict[str, Device] = {}
@@ -37,6 +43,20 @@ _loaded_for: dict[str, Device] = {}
 def _ragged(*widths: int) -> str | None:
     odd = [width for width in widths if width % _VECTOR]
     return f"it needs widths that {_VECTOR} divides, not {odd[0]}" if odd else None
+
+
+def _route_objection(call: RouteCall) -> str | None:
+    config = call.config
+    if (call.logits.shape[1], config.n_group, config.topk_group, config.top_k) != _GATE_SHAPE:
+        return "it is known to be right only for {} experts in {} groups, with {} kept and top-{}".format(*_GATE_SHAPE)
+    return router_objection(call, groups=True)
+
+
+def _route(moe: Any, call: RouteCall) -> Routing:
+    shared_experts, scale = 0, 1.0
+    return route_by(
+        call, lambda logits, bias: moe.moe_fused_gate(logits, bias, *_GATE_SHAPE[1:], shared_experts, scale)[1]
+    )
 
 
 def _gemm_objection(call: GroupedGemmCall) -> str | None:
@@ -107,6 +127,16 @@ _kernel = functools.partial(vendor_kernel, framework="torch", token_range=any_co
 
 # Where two packages are named, the second is the op's place before lightop's reorganisation of 2026.
 KERNELS = [
+    _kernel(
+        "route",
+        "lightop_noaux_tc",
+        _route,
+        _route_objection,
+        package=["lightop.moe", "lightop"],
+        needs=["moe_fused_gate"],
+        scorings=("sigmoid",),
+        only_if_forced="noaux_tc is fused by default only on CUDA",
+    ),
     _kernel(
         "grouped_gemm",
         "lightop",

@@ -6,9 +6,9 @@ from moe_hal.plugin import Backend, Evidence, Kernel, hardware_of
 
 
 def _kernels() -> list[Kernel]:
-    from moe_hal.backends.xpu import _fastdeploy, _kunlun_ops
+    from moe_hal.backends.xpu import _fastdeploy, _kunlun_ops, _routers
 
-    return [*_fastdeploy.KERNELS, *_kunlun_ops.KERNELS]
+    return [*_fastdeploy.KERNELS, *_kunlun_ops.KERNELS, *_routers.KERNELS]
 
 
 BACKEND = Backend(

@@ -18,14 +18,16 @@ from moe_hal.plugin import (
 )
 
 _DTYPES = ("bfloat16", "float16")
-_MOST_EXPERTS = 512  # no limit is published, and a sort that overran its tables could end the process
-_CLUSTERS = 12  # the sort counts tokens per cluster of the chip
+_MOST_EXPERTS = 512  # no limit is published, and an op that overran its tables could end the process
+CLUSTERS = 12  # the sort counts tokens per cluster of the chip
+
+
+def too_many_experts(experts: int) -> str | None:
+    return f"it is given at most {_MOST_EXPERTS} experts, not {experts}" if experts > _MOST_EXPERTS else None
 
 
 def _objection(call: ExpertsCall) -> str | None:
-    if call.weights.num_experts > _MOST_EXPERTS:
-        return f"it is given at most {_MOST_EXPERTS} experts, not {call.weights.num_experts}"
-    return experts_objection(call, _DTYPES)
+    return too_many_experts(call.weights.num_experts) or experts_objection(call, _DTYPES)
 
 
 def _experts(ops: Any, call: ExpertsCall) -> Tensor:
@@ -54,7 +56,7 @@ def _experts(ops: Any, call: ExpertsCall) -> Tensor:
         )
         return y
 
-    statistic, offsets, row_of = indices(_CLUSTERS, w.num_experts), indices(w.num_experts + 1), indices(tokens * top_k)
+    statistic, offsets, row_of = indices(CLUSTERS, w.num_experts), indices(w.num_experts + 1), indices(tokens * top_k)
     rows = activations(tokens * top_k, w.hidden_size)
     ops.gen_block_statistic(ids, statistic)
     ops.moe_pre_sorted(x, ids, statistic, rows, row_of, indices(w.num_experts), offsets)

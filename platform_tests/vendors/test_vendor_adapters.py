@@ -59,7 +59,14 @@ def test_adapter_is_chosen(monkeypatch, vendor, op):
     assert mh.explain(getattr(mh, op), *args).backend == backend_of(vendor)
 
 
-@pytest.mark.parametrize(("vendor", "op"), [*SERVED, ("dcu-torch", "grouped_gemm")])
+@pytest.mark.parametrize(
+    ("vendor", "op"),
+    [
+        *SERVED,
+        ("dcu-torch", "grouped_gemm"),
+        *((vendor, "route") for vendor in ("xpu-paddle", "xpu-torch", "dcu-torch")),
+    ],
+)
 def test_adapter_passes_the_conformance_suite(monkeypatch, vendor, op):
     target, cases = install(monkeypatch, vendor), [case for case in conformance.cases(op) if not case.large]
     for kernel in [name for name in conformance.kernels(target, op) if name.startswith(f"{backend_of(vendor)}:")]:

@@ -75,7 +75,34 @@ def combined(rows, row_of, weights):
     return (rows[row_of] * weights[..., None]).sum(axis=1)
 
 
+def routed(logits, bias, scoring, n_group, topk_group, top_k, fault):
+    """A fused router's renormalised weights and ids, in fp32 and with no care for values that are not finite."""
+    values = read(logits, "float32", (None, None))
+    with np.errstate(all="ignore"):
+        scores = (
+            np.exp(values - values.max(axis=1, keepdims=True)) if scoring == "softmax" else 1 / (1 + np.exp(-values))
+        )
+        scores /= scores.sum(axis=1, keepdims=True) if scoring == "softmax" else 1
+        choice = (scores + read(bias, "float32", values.shape[1:])).reshape(len(values), n_group, -1)
+        assert np.isfinite(choice).all() and choice.min() > np.finfo("float32").min, "the lowest marks a spent expert"
+        dropped = np.argsort(-np.sort(choice)[..., -2:].sum(axis=2), kind="stable")[:, topk_group:]
+        np.put_along_axis(choice, dropped[..., None], 0 if fault == "masks with zero" else -np.inf, 1)
+        ids = np.argsort(-choice.reshape(values.shape), kind="stable")[:, :top_k]
+        ids = np.sort(ids) if fault == "ids by index" else ids
+        weights = np.take_along_axis(scores, ids, 1)
+        return new(weights / weights.sum(axis=1, keepdims=True), logits), new(ids, logits, "int32")
+
+
 def fastdeploy(fault):
+    def moe_topk_select(logits, bias, top_k, apply_norm_weight, /):
+        assert apply_norm_weight is True
+        return routed(logits, bias, "softmax", 1, 1, top_k, fault)[::-1]
+
+    def fused_noaux_tc(logits, bias, n_group, topk_group, top_k, apply_norm_weight, scale, /):
+        assert apply_norm_weight is True
+        weights, ids = routed(logits, bias, "sigmoid", n_group, topk_group, top_k, fault)
+        return logits, weights * scale, ids
+
     def ep_moe_expert_dispatch(x, ids, weights, in_scale, tokens_per_expert, count, quant_method, /):
         values, slots = read(x, HALVES, (None, None)), read(ids, "int32", (x.shape[0], None))
         read(weights, "float32", slots.shape)
@@ -103,11 +130,17 @@ def fastdeploy(fault):
         return new(combined(read(rows, HALVES, (count, hidden)), read(row_of, "int32", factors.shape), factors), rows)
 
     # The package imports, empty, even when its library does not.
-    ops = [] if fault == "not compiled" else [ep_moe_expert_dispatch, moe_expert_ffn, ep_moe_expert_combine]
-    return {"fastdeploy.model_executor.ops.xpu": ops}
+    ops = [moe_topk_select, fused_noaux_tc, ep_moe_expert_dispatch, moe_expert_ffn, ep_moe_expert_combine]
+    return {"fastdeploy.model_executor.ops.xpu": [] if fault == "not compiled" else ops}
 
 
 def kunlun_ops(fault):
+    def moe_sigmoid_group_topk_norm(*, x, norm_score, topk_index, block_static, bias, n_group, topk_group, scale):
+        weights, ids = routed(x, bias, "sigmoid", n_group, topk_group, topk_index.shape[1], fault)
+        write(norm_score, weights.numpy() * scale, "float32", ids.shape)
+        write(topk_index, ids.numpy(), "int32", ids.shape)
+        gen_block_statistic(topk_index, block_static)
+
     def gen_block_statistic(ids, statistic, /):
         assert not read(statistic, "int32", (12, None)).any()
         statistic[0] = new(np.bincount(read(ids, "int32", (None, None)).ravel(), minlength=statistic.shape[1]), ids)
@@ -138,7 +171,7 @@ def kunlun_ops(fault):
         values = read(rows, HALVES, (*slots, None)).reshape(-1, rows.shape[2])
         write(y, combined(values, read(row_of, "int32", slots), factors), HALVES, (slots[0], rows.shape[2]))
 
-    return {"kunlun_ops": [gen_block_statistic, moe_pre_sorted, moe_fc, swiglu, moe_post]}
+    return {"kunlun_ops": [moe_sigmoid_group_topk_norm, gen_block_statistic, moe_pre_sorted, moe_fc, swiglu, moe_post]}
 
 
 def gaudi_experts(x, ids, weights, gate_ups, downs, permuted, activation, first, last, dtypes, fault):
@@ -192,6 +225,12 @@ def lightop_code_objects():
 
 
 def lightop(fault):
+    def moe_fused_gate(x, bias, num_expert_group, topk_group, topk, n_share_experts_fusion, routed_scaling_factor):
+        if x.shape[1] != 32 * num_expert_group or n_share_experts_fusion:
+            pytest.fail("moe_fused_gate overran its arrays")
+        weights, ids = routed(x, bias, "sigmoid", num_expert_group, topk_group, topk, fault)
+        return weights * routed_scaling_factor, ids
+
     def grougemm_bf16_fp16(lefts, rights, results, alphas, addends, betas, out_dtype, trans_a, trans_b):
         assert addends is None and trans_a is False and lefts
         name = f"groupgemm_{'bf16' if 'bfloat' in str(out_dtype) else 'fp16'}_MT256X256X64_{'TN' if trans_b else 'NN'}"
@@ -230,8 +269,12 @@ def lightop(fault):
 
     grougemm_bf16_fp16.leaked_tables = 0
     if fault == "older layout":
-        return {"lightop": [fuse_silu_and_mul, grougemm_bf16_fp16], "lightop.op": [ep_gather]}
-    return {"lightop": [fuse_silu_and_mul], "lightop.gemm_ops": [grougemm_bf16_fp16], "lightop.moe": [ep_gather]}
+        return {"lightop": [moe_fused_gate, fuse_silu_and_mul, grougemm_bf16_fp16], "lightop.op": [ep_gather]}
+    return {
+        "lightop": [fuse_silu_and_mul],
+        "lightop.gemm_ops": [grougemm_bf16_fp16],
+        "lightop.moe": [moe_fused_gate, ep_gather],
+    }
 
 
 def paddle_kernels(fault, on_xpu=False):
