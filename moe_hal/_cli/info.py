@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     from moe_hal.testing import Target
 
 PLATFORM_ABSENT = 3  # 1 and 2 would not tell it from a crash or a usage error
+# What the composites ask of Paddle. It quietly runs an op on the host if it has no kernel for the device.
+_PADDLE_KERNELS = {
+    "float32": "abs add cast clip concat divide erf exp expand matmul max multiply scale sigmoid softmax sum where",
+    "int32": "cumsum floor_divide greater_equal index_select less_than subtract",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +74,11 @@ def _kernels(fw: Framework, device: Device, dtype: str) -> dict[str, Any]:
     return chosen
 
 
+def _left_to_the_host(fw: Framework, device: Device) -> list[str]:
+    wanted = _PADDLE_KERNELS if fw.name == "paddle" else {}
+    return [name for dtype, names in wanted.items() for name in names.split() if not fw.has_kernel(name, device, dtype)]
+
+
 def _device_reports(wanted: str | None, dtype: str) -> list[dict[str, Any]]:
     """One for each framework's kind of device, since asking every GPU would make a context on each."""
     reports: dict[tuple[str, str], dict[str, Any]] = {}
@@ -77,14 +87,14 @@ def _device_reports(wanted: str | None, dtype: str) -> list[dict[str, Any]]:
         if (fw.name, name) not in reports:
             report = reports[fw.name, name] = {"platform": name, "framework": fw.name, "devices": []}
             try:
-                report["ops"] = _kernels(fw, device, dtype)
+                report.update(ops=_kernels(fw, device, dtype), left_to_the_host=_left_to_the_host(fw, device))
             except Exception as error:
                 report.update(ops={}, error=describe(error))
         reports[fw.name, name]["devices"].append(str(device))
     return list(reports.values())
 
 
-def _report(wanted: str | None, dtype: str) -> dict[str, Any]:
+def gather(wanted: str | None, dtype: str) -> dict[str, Any]:
     targets = _device_reports(wanted, dtype)
     counts = {name: len(kernels_of(backend)) for name, backend in backends().items()}
     return {
@@ -118,6 +128,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"\n{target['platform']} under {target['framework']} ({', '.join(target['devices'])}), {report['dtype']}"
         if "error" in target:
             yield f"  unusable: {target['error']}"
+        if missing := target.get("left_to_the_host"):
+            yield f"  Paddle has no kernels here for {', '.join(missing)}, so composites run those on the host"
         for op, choice in target["ops"].items():
             yield f"  {op:<13}{choice.get('error') or ':'.join((choice['backend'], choice['kernel']))}"
             for name, reason in choice.get("rejected", {}).items():
@@ -128,7 +140,7 @@ def run(args: argparse.Namespace) -> int:
     if args.support_table:
         print(support_page(), end="")
         return 0
-    report = _report(args.platform, args.dtype)
+    report = gather(args.platform, args.dtype)
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     if report["targets"]:
         return 0

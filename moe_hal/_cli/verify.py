@@ -7,7 +7,8 @@ import itertools
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_hal._contract import OPS
@@ -27,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--framework", choices=FRAMEWORKS, help="check under this framework alone")
     parser.add_argument("--backend", metavar="NAME[:KERNEL]", help="check this backend or kernel alone")
     parser.add_argument("--op", action="append", choices=OPS, help="check this op alone; may be repeated")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also write the versions, the device, every case and a short benchmark, as JSON",
+    )
 
 
 def _chosen_targets(platform: str | None, framework: str | None) -> list[Target]:
@@ -51,17 +58,19 @@ def _summarize(results: list[Result]) -> dict[str, Any]:
     }
 
 
-def _run_with_progress(results: Iterable[Result]) -> list[dict[str, Any]]:
+def _run_with_progress(results: Iterable[Result]) -> Iterator[dict[str, Any]]:
     """One summary per target, op and kernel. Progress goes to stderr, so that stdout holds the report alone."""
-    summaries: list[list[Result]] = []
+    from moe_hal.testing import conformance
+
     for (target, op, kernel), group in itertools.groupby(results, lambda r: (r.target, r.op, r.kernel)):
         print(f"{target} {op} {kernel} ", end="", file=sys.stderr)
-        summaries.append([])
-        for result in group:
+        finished = []
+        # Counted, because the group's own end shows only once the next kernel has run, and that one may crash.
+        for result in itertools.islice(group, len(conformance.cases(op))):
             print(_MARKS[result.status], end="", file=sys.stderr, flush=True)
-            summaries[-1].append(result)
+            finished.append(result)
         print(file=sys.stderr)
-    return [_summarize(group) for group in summaries]
+        yield _summarize(finished)
 
 
 def _problems(rows: list[dict[str, Any]]) -> list[str]:
@@ -86,12 +95,20 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from moe_hal._cli._evidence import Report
     from moe_hal.testing import conformance
 
+    report = args.report and Report(args.report)
     targets = _chosen_targets(args.platform, args.framework)
+    if report:
+        report.add_setup(targets, args.platform)
     known = {name for target in targets for op in OPS for name in conformance.kernels(target, op)}
     known |= {name.partition(":")[0] for name in known}
-    rows = _run_with_progress(conformance.verify(targets, args.op, args.backend))
+    rows = []
+    for row in _run_with_progress(conformance.verify(targets, args.op, args.backend)):
+        rows.append(row)
+        if report:
+            report.add(kernels=rows)
     if targets:
         problems = _problems(rows)
         if args.backend is not None and args.backend not in known:
@@ -104,4 +121,9 @@ def run(args: argparse.Namespace) -> int:
         if rows:
             _print_table(rows)
         print(*(f"FAIL {problem}" for problem in problems), "Failed." if problems else "Passed.", sep="\n")
+    if report:
+        report.add(kernels=rows, passed=not problems, problems=problems)
+        print(f"Timing a small layer for {args.report}", file=sys.stderr)
+        report.add_benchmark(targets, args.op)
+        report.add(finished=True)
     return 1 if problems else 0

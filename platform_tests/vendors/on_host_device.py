@@ -33,6 +33,7 @@ def test_detection(capsys):
     with pytest.warns(mh.FallbackWarning, match="paddlenlp_ops cannot be imported"):
         assert main(["info", "--json", "--platform", "hpu"]) == 0
     (report,) = json.loads(capsys.readouterr().out)["targets"]
+    assert {"clip", "floor_divide"} <= set(report["left_to_the_host"])
     assert report["devices"] == ["intel_hpu:0", "intel_hpu:1"]
     assert {(choice["backend"], choice["kernel"]) for choice in report["ops"].values()} == {("composite", "static")}
 

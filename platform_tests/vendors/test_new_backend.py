@@ -17,7 +17,7 @@ EXAMPLE = re.search(r"```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 USE_IT = """
 import json, numpy as np, moe_hal as mh
 from moe_hal.testing import Target, assert_close, conformance, random_routing, random_weights, reference
-from moe_hal._support import support_page
+from moe_hal._cli._support import support_page
 
 x = np.random.default_rng(0).standard_normal((5, 16)).astype("float32")
 layer = x, random_routing(5, 4, 2), random_weights(4, 16, 8)

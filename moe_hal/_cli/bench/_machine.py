@@ -26,6 +26,10 @@ def _hardware(target: Target) -> str:
         return _proc_field("cpuinfo", "model name") or platform.machine()
     if (target.framework, target.device.kind) == ("torch", "cuda"):
         return str(sys.modules["torch"].cuda.get_device_name(target.device.ordinal))
+    if (target.framework, target.device.kind) == ("paddle", "gpu"):
+        return str(sys.modules["paddle"].device.cuda.get_device_name(target.device.ordinal))
+    if (target.framework, target.device.kind) == ("torch", "hpu"):
+        return str(sys.modules["torch"].hpu.get_device_name())
     return str(target.device)
 
 
