@@ -7,11 +7,14 @@ must stay in bounds whatever they are.
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from moe_hal._base.errors import gradient_error
 from moe_hal._contract import experts, grouped_gemm, permute, route, swiglu, unpermute
 from moe_hal._contract.base import Op
+from moe_hal._contract.weights import ExpertWeights
 from moe_hal._frameworks import Tensor
 from moe_hal._frameworks.storage import check_storage
 
@@ -39,6 +42,18 @@ def tensors_of(call: Call) -> dict[str, Tensor]:
     """Every tensor among the call's arguments, by name."""
     arguments = OP_OF_CALL[type(call)].arguments(call)
     return {name: value for name, value in arguments.items() if isinstance(value, call.fw.tensor_type)}
+
+
+def map_tensors(call: Call, function: Callable[[Tensor], Tensor]) -> Call:
+    """`call` with `function` applied to each of `tensors_of`."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, ExpertWeights):
+            return dataclasses.replace(value, **{name: function(tensor) for name, tensor in value.tensors().items()})
+        return function(value) if isinstance(value, call.fw.tensor_type) else value
+
+    make: Callable[..., Call] = type(call)
+    return make(*map(mapped, call))
 
 
 def check_call(call: Call) -> None:

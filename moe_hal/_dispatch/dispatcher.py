@@ -19,6 +19,7 @@ from moe_hal._base.errors import (
     warn_once,
 )
 from moe_hal._contract import OP_OF_CALL, Call, ExpertsCall, check_call, empty_result, is_empty, lead_tensor
+from moe_hal._contract.ops import map_tensors, tensors_of
 from moe_hal._dispatch import first_use
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
 from moe_hal._dispatch.choices import Choice, Choices
@@ -218,6 +219,8 @@ class Dispatcher:
 
     def _choose_and_remember(self, key: object, call: Call, forced: str) -> Runner:
         explanation, runner, counts, is_stopgap = choose(call, forced)
+        if any(map(call.fw.is_negated, tensors_of(call).values())):
+            runner = _resolving_negation(forced)
         if forced:
             runner = _forcing_primitives(runner, forced.partition(":")[0])
         if isinstance(call, ExpertsCall) and call.out is not None:
@@ -267,6 +270,17 @@ if hasattr(os, "register_at_fork"):
 def _stepping_aside_in_capture(runner: Runner, first_call: Call, forced: str) -> Runner:
     fw, device = first_call.fw, first_call.fw.device(lead_tensor(first_call))
     return lambda call: (choose(call, forced).runner if fw.is_capturing(device) else runner)(call)
+
+
+def _resolving_negation(forced: str) -> Runner:
+    """A kernel reads memory, so it gets copies of the tensors that are lazily negated. `filling_out` fills `out`."""
+
+    def run(call: Call) -> Any:
+        fw = call.fw
+        plain = map_tensors(call, lambda tensor: fw.clone(tensor) if fw.is_negated(tensor) else tensor)
+        return runner_for(plain, forced)(plain)
+
+    return run
 
 
 def _forcing_primitives(runner: Runner, backend: str) -> Runner:

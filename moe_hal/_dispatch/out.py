@@ -40,6 +40,7 @@ def filling_out(runner: Runner, first_call: ExpertsCall) -> Runner:
         for path, tensor, distances in zip(paths, inputs, too_near, strict=True):
             if fw.pointer(tensor) - address in distances and share_elements(fw, out, tensor):
                 raise ValueError(f"out overlaps {path.removeprefix('weights.')}; expected separate memory")
+        fw.mark_written(out)  # a native kernel writes through a bare pointer
         result = runner(call)
         if result is not out:
             fw.copy_into(out, result)

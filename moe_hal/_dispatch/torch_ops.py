@@ -31,13 +31,15 @@ from moe_hal._contract import (
     logits_of,
 )
 from moe_hal._dispatch.dispatcher import forced_backend, runner_for
+from moe_hal._dispatch.platform import platform_of_device
 from moe_hal._dispatch.tracing import Tracer
-from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._frameworks import Device, Tensor, framework_of
 from moe_hal._frameworks.torch_adapter import ADAPTER, TorchFramework
 
 _LIBRARY = torch.library.Library("moe_hal", "DEF")
 _ACTIVATION = "str activation, float alpha, float limit"
 
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # from PyTorch 2.7
 _router_config = functools.lru_cache(maxsize=256)(RouterConfig)
 _activation = functools.lru_cache(maxsize=256)(Activation)
 
@@ -157,20 +159,67 @@ torch.library.register_fake(
 )
 
 
+_ERRORS = {kind.__name__: kind for kind in (TypeError, ValueError, RuntimeError)}
+
+
+def _refuse(like: Tensor, kind: str, message: str) -> Tensor:
+    raise _ERRORS[kind](message)
+
+
+_LIBRARY.define("refuse(Tensor like, str kind, str message) -> Tensor")
+_LIBRARY.impl("refuse", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("moe_hal::refuse", lambda like, kind, message: like.new_empty(like.shape), lib=_LIBRARY)
+
+
+def _refused(problem: Exception, like: Tensor) -> Tensor:
+    """Raise `problem`. Under torch.compile, return a tensor shaped as `like` that raises it when the graph runs.
+
+    After an error that reaches it while tracing, torch.compile gives up on the caller's function for good.
+    """
+    if not torch.compiler.is_dynamo_compiling() or _is_exporting():
+        raise problem
+    kind = (
+        "TypeError"
+        if isinstance(problem, TypeError)
+        else "ValueError"
+        if isinstance(problem, ValueError)
+        else "RuntimeError"
+    )
+    return torch.ops.moe_hal.refuse(like.detach(), kind, problem.args[0])
+
+
 def _record(op: Any, *args: Any) -> Any:
     # PyTorch would let a gradient pass the op unnoticed, and the eager check runs too late to see it.
     if torch.is_grad_enabled() and any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
-        raise gradient_error("an input", "torch")
+        problem = gradient_error("an input", "torch")
+        return op(*[_refused(problem, arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
     return op(*args)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_cuda(kind: str, ordinal: int) -> bool:
+    return platform_of_device(ADAPTER, Device(kind, ordinal)).is_cuda()
 
 
 class TorchTracer(TorchFramework, Tracer):
     def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _record(torch.ops.moe_hal.logits, x, weight, bias)
 
+    def is_cuda(self, tensor: Tensor) -> bool:
+        return bool(_is_cuda(tensor.device.type, tensor.device.index or 0))
+
+    def refused(self, problem: Exception, like: Tensor) -> Tensor:
+        return _refused(problem, like)
+
     def run(self, call: Call, backend: str | None) -> Any:
         op = OP_OF_CALL[type(call)]
-        result = _record(getattr(torch.ops.moe_hal, op.name), backend, *_SCHEMAS[op.name].arguments_of(call))
+        try:
+            arguments = _SCHEMAS[op.name].arguments_of(call)
+        except (TypeError, ValueError) as problem:  # from `experts`, whose result is shaped as its first tensor
+            out = call.out if isinstance(call, ExpertsCall) else None
+            # A caller with `out` may ignore the result, and the compiler drops what nothing uses.
+            return _refused(problem, call[1]) if out is None else out.copy_(_refused(problem, out))
+        result = _record(getattr(torch.ops.moe_hal, op.name), backend, *arguments)
         if isinstance(call, ExpertsCall) and call.out is not None:
             return call.out.copy_(result)
         return result if isinstance(result, torch.Tensor) else op.pack(*result)

@@ -25,6 +25,14 @@ class Tracer:
         """Record `logits_of`."""
         raise NotImplementedError
 
+    def is_cuda(self, tensor: Tensor) -> bool:
+        """`platform_of(tensor).is_cuda()`, which a tracer cannot follow."""
+        raise NotImplementedError
+
+    def refused(self, problem: Exception, like: Tensor) -> Tensor:
+        """Raise `problem`, now or when the graph runs. In the second case it returns a tensor shaped as `like`."""
+        raise NotImplementedError
+
 
 def adapter_for(tensor: Tensor, argument: str) -> Framework:
     """Like `framework_of`, but the adapter is also a `Tracer` while PyTorch records."""

@@ -41,6 +41,11 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last, both included, for strides that are not negative."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 class Framework(ArrayOps):
     """One framework's tensors, behind one set of names."""
 
@@ -65,7 +70,8 @@ class Framework(ArrayOps):
     @abstractmethod
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         """All that checks and dispatch may depend on: type, shape, strides, dtype, device, whether the
-        address is a multiple of 16 or null, and `needs_grad`. It runs on every call, so it must be quick."""
+        address is a multiple of 16 or null, `fits_storage`, `is_negated` and `needs_grad`. It runs on every call,
+        so it must be quick."""
 
     @abstractmethod
     def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
@@ -88,6 +94,18 @@ class Framework(ArrayOps):
     def has_address(self, tensor: Tensor) -> bool:
         """Whether `pointer` means anything. A lazy tensor on Gaudi has no memory until its graph has run."""
         return True
+
+    def fits_storage(self, tensor: Tensor) -> bool:
+        """Whether every element lies within the memory that the tensor owns, as far as the framework can tell."""
+        return True
+
+    def is_plainly_stored(self, tensor: Tensor) -> bool:
+        """A quick yes for the usual tensor, which `check_storage` would pass. A no proves nothing."""
+        return False
+
+    def is_negated(self, tensor: Tensor) -> bool:
+        """Whether the values are minus what the memory holds, as in PyTorch's `z.conj().imag`. `clone` undoes that."""
+        return False
 
     @abstractmethod
     def is_contiguous(self, tensor: Tensor) -> bool: ...
@@ -149,7 +167,11 @@ class Framework(ArrayOps):
 
     @abstractmethod
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        """Overwrite `target`, which may be a strided view, keeping its address."""
+        """Overwrite `target`, which may be a strided view, keeping its address. Autograd sees the write."""
+
+    def mark_written(self, tensor: Tensor) -> None:
+        """Tell autograd that the tensor's memory has changed, so that a backward pass that saved it raises."""
+        return None
 
     def get_rows(self, tensor: Tensor, part: slice) -> Tensor:
         """`tensor[part]`, for a tensor that may be fp8, which Paddle cannot always slice."""

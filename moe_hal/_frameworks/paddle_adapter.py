@@ -14,7 +14,7 @@ import paddle
 
 from moe_hal._base.errors import UnsupportedError
 from moe_hal._frameworks import paddle_devices
-from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor
+from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor, reach
 
 _DTYPES = {name: getattr(paddle, name) for name in ITEM_SIZE if hasattr(paddle, name)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -22,6 +22,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _HALVES = (paddle.bfloat16, paddle.float16)
 _FP8 = _DTYPES.get("float8_e4m3fn")
 _HAS_STABLE_SORT = "stable" in inspect.signature(paddle.argsort).parameters
+_HAS_STORAGE_SIZE = hasattr(paddle.Tensor, "_holder_size")
 # Paddle's CPU softmax raises every logit to within this of the row's largest.
 _SOFTMAX_REACH = 64.0
 _STRIDE_FLAG = "FLAGS_use_stride_kernel"
@@ -100,6 +101,14 @@ def _without_autocast(like: Tensor) -> Iterator[None]:
         yield
 
 
+def _fits_storage(tensor: Tensor) -> bool:
+    """For a contiguous tensor, `data_ptr` raises if it does not. Paddle 2.6 does not tell a storage's size."""
+    if tensor.is_contiguous() or not _HAS_STORAGE_SIZE:
+        return True
+    size = reach(tensor.shape, tensor.get_strides()) * tensor.element_size()
+    return bool(not size or tensor._offset() + size <= tensor._holder_size())
+
+
 class PaddleFramework(Framework):
     name = "paddle"
     version = str(paddle.__version__)
@@ -107,6 +116,7 @@ class PaddleFramework(Framework):
     argsort_may_wait = True
 
     device = staticmethod(paddle_devices.device_of)
+    fits_storage = staticmethod(_fits_storage)
     has_kernel = staticmethod(paddle_devices.has_kernel)
     on_device_of = staticmethod(paddle_devices.guard_for)
     is_capturing = staticmethod(paddle_devices.is_capturing)
@@ -123,12 +133,12 @@ class PaddleFramework(Framework):
 
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         pointer = self.pointer(tensor)
-        layout = tuple(tensor.shape), self.strides(tensor), pointer & 15 if pointer else None
+        layout = tuple(tensor.shape), self.strides(tensor), pointer & 15 if pointer and _fits_storage(tensor) else None
         return type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor)
 
     def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
         pointer, (rows, *rest) = self.pointer(tensor), tensor.shape
-        layout = tuple(rest), self.strides(tensor), pointer & 15 if pointer else None
+        layout = tuple(rest), self.strides(tensor), pointer & 15 if pointer and _fits_storage(tensor) else None
         return rows, (type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor))
 
     def dtype(self, tensor: Tensor) -> str:
@@ -176,6 +186,10 @@ class PaddleFramework(Framework):
             target.detach().copy_(source.detach(), False)  # a plain copy of bytes, which needs no kernel
         else:
             self._assign(target, ..., source)
+        self.mark_written(target)
+
+    def mark_written(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
 
     def _assign(self, target: Tensor, key: Any, source: Tensor) -> None:
         if 0 in source.shape:
@@ -195,6 +209,7 @@ class PaddleFramework(Framework):
 
     def set_rows(self, target: Tensor, start: int, source: Tensor) -> None:
         self._assign(target, slice(start, start + source.shape[0]), source)
+        self.mark_written(target)
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()

@@ -13,7 +13,13 @@ from moe_hal._frameworks.base import CPU, Device, Tensor
 
 
 def device_of(tensor: Tensor) -> Device:
-    place = tensor.place
+    try:
+        place = tensor.place
+    except RuntimeError:
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} holds no data (it is uninitialised or freed); "
+            "expected a plain dense tensor"
+        ) from None
     if place.is_gpu_place():
         return Device("gpu", place.gpu_device_id())
     if place.is_xpu_place():

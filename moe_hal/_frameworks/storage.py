@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from moe_hal._frameworks import ITEM_SIZE, Framework, Tensor
+from moe_hal._frameworks import ITEM_SIZE, Framework, Tensor, framework_of
+from moe_hal._frameworks.tracing import is_traced
 
 # Bounds NumPy's exact overlap test, which is exponential at worst. Views of one buffer need a few steps.
 _OVERLAP_EFFORT = 10_000
@@ -40,14 +42,39 @@ def _holds_data(fw: Framework, tensor: Tensor) -> bool:
         return False
 
 
+def _wrapped_parts(tensor: Tensor) -> list[str]:
+    """The tensors inside a PyTorch subclass such as torchao's or DTensor."""
+    return list(tensor.__tensor_flatten__()[0]) if hasattr(tensor, "__tensor_flatten__") else []
+
+
 def check_storage(fw: Framework, name: str, tensor: Tensor) -> None:
+    """Check that the tensor's values are where its address and strides say. Frameworks' own ops assume so too."""
+    if fw.is_plainly_stored(tensor):
+        return
     if kind := _unusual_kind(fw, tensor):
         raise TypeError(f"{name} is {kind}; expected a plain dense tensor")
+    if parts := _wrapped_parts(tensor):
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__}, a tensor subclass that wraps others ({', '.join(parts)}); expected "
+            "a plain dense tensor. Unwrap or dequantise it, or give quantised values and scales to ExpertWeights"
+        )
     if not _holds_data(fw, tensor):
         raise ValueError(
             f"{name} is a {type(tensor).__name__} that holds no data of its own "
             "(it is meta, uninitialised, freed or a wrapper); expected a plain dense tensor"
         )
+    if not fw.fits_storage(tensor):
+        raise ValueError(
+            f"{name} reaches past the end of its storage, which may have been freed or shrunk, as offloading does; "
+            "expected a tensor whose memory is in place"
+        )
+
+
+def check_all_stored(tensors: Mapping[str, Tensor | None], prefix: str = "") -> None:
+    """`check_storage` for those that are present, before the framework's own ops read or write them."""
+    for name, tensor in tensors.items():
+        if tensor is not None and not is_traced(tensor):
+            check_storage(framework_of(tensor, prefix + name), prefix + name, tensor)
 
 
 def distinct_rows(fw: Framework, matrix: Tensor) -> int:

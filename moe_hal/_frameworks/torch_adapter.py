@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from moe_hal._frameworks import torch_devices
-from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor
+from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor, reach
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZE}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -67,6 +67,12 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
+def _fits_storage(tensor: Tensor) -> bool:
+    """A storage can be resized under its views, which keep their shapes, and may keep an address that is not null."""
+    count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride())
+    return bool(not count or (tensor.storage_offset() + count) * tensor.itemsize <= tensor.untyped_storage().nbytes())
+
+
 class TorchFramework(Framework):
     name = "torch"
     version = str(torch.__version__)
@@ -75,6 +81,9 @@ class TorchFramework(Framework):
     device = staticmethod(torch_devices.device_of)
     is_capturing = staticmethod(torch_devices.is_capturing)
     _least_size = staticmethod(torch.sym_min)
+    fits_storage = staticmethod(_fits_storage)
+    is_negated = staticmethod(torch.Tensor.is_neg)
+    mark_written = staticmethod(torch.autograd.graph.increment_version)
     pointer = staticmethod(torch.Tensor.data_ptr)
     accelerators = staticmethod(torch_devices.accelerators)
     stream = staticmethod(torch_devices.stream)
@@ -84,7 +93,19 @@ class TorchFramework(Framework):
         grad = tensor.requires_grad and torch.is_grad_enabled()
         pointer = tensor.data_ptr()
         alignment = pointer & 15 if pointer else None
-        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, grad
+        # With no offset, the storage's size settles whether the tensor fits, and is quicker to get than the answer.
+        room = (_fits_storage(tensor),) if tensor.storage_offset() else tensor.untyped_storage().nbytes()
+        return (
+            type(tensor),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            alignment,
+            grad,
+            room,
+            tensor.is_neg(),
+        )
 
     def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
         grad = tensor.requires_grad and torch.is_grad_enabled()
@@ -92,6 +113,7 @@ class TorchFramework(Framework):
         alignment = pointer & 15 if pointer else None
         # Slicing a shape is slow. The strides tell how many axes there are, and no call with more than two is valid.
         strides = tensor.stride()
+        is_whole = not tensor.storage_offset() and tensor.is_contiguous()
         return shape[0], (
             type(tensor),
             len(strides) > 1 and shape[1],
@@ -100,6 +122,8 @@ class TorchFramework(Framework):
             tensor.device,
             alignment,
             grad,
+            tensor.nbytes <= tensor.untyped_storage().nbytes() if is_whole else _fits_storage(tensor),
+            tensor.is_neg(),
         )
 
     def dtype(self, tensor: Tensor) -> str:
@@ -110,6 +134,14 @@ class TorchFramework(Framework):
 
     def has_address(self, tensor: Tensor) -> bool:
         return bool(tensor.untyped_storage().data_ptr()) or torch_devices.hardware(self.device(tensor)) != "gaudi"
+
+    def is_plainly_stored(self, tensor: Tensor) -> bool:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+            return False
+        try:
+            return bool(tensor.data_ptr()) and _fits_storage(tensor)
+        except RuntimeError:  # it has no storage
+            return False
 
     def is_contiguous(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
@@ -165,7 +197,7 @@ class TorchFramework(Framework):
 
     def to_numpy(self, tensor: Tensor) -> Any:
         name = self.dtype(tensor)
-        return tensor.detach().cpu().view(_DTYPES[_CARRIERS.get(name, name)]).numpy().view(name)
+        return tensor.detach().cpu().resolve_neg().view(_DTYPES[_CARRIERS.get(name, name)]).numpy().view(name)
 
     def plain_arithmetic(self, like: Tensor) -> AbstractContextManager[object]:
         kind = like.device.type

@@ -53,7 +53,12 @@ def stream(device: Device) -> int:
 
 def is_capturing(device: Device) -> bool:
     ask = getattr(getattr(torch, device.kind, None), "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())
+    if ask is None:
+        return False
+    if device.kind == "cuda" and device.ordinal != torch.cuda.current_device():
+        with guard(device):  # each device has its own current stream
+            return bool(ask())
+    return bool(ask())
 
 
 def synchronize(device: Device) -> None:

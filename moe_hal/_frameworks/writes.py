@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,17 @@ def put_rows(fw: Framework, target: Tensor, index: Tensor, rows: Tensor) -> None
         flat.scatter_(index, rows)
     else:  # scatter is on more devices, but lacks the narrow integers
         flat.index_put_((index,), rows)
+    fw.mark_written(target)  # `flat` has a version of its own where Paddle makes no views
     if fw.pointer(flat) != fw.pointer(target):  # a device without the kernel had the host write to a copy
         fw.copy_into(target, flat.reshape(target.shape))
 
 
+def lasting(fw: Framework) -> AbstractContextManager[object]:
+    """A context whose new tensors can be updated in place later, even if PyTorch is now in inference mode."""
+    return sys.modules["torch"].inference_mode(False) if fw.name == "torch" else nullcontext()
+
+
 def writable(fw: Framework, array: Any, device: Device) -> Tensor:
-    """A copy of `array` that can be updated in place later, even if it was made in PyTorch's inference mode."""
-    if fw.name != "torch":
-        return fw.from_numpy(array.copy(), device)
-    with sys.modules["torch"].inference_mode(False):
+    """A `lasting` copy of `array`."""
+    with lasting(fw):
         return fw.from_numpy(array.copy(), device)

@@ -7,20 +7,26 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moe_hal._base.limits import MAX_ROWS
+from moe_hal._base.validate import check_size
 from moe_hal._contract import ExpertWeights, RouterConfig, Routing, logits_of
+from moe_hal._contract.logits import router_operand
 from moe_hal._contract.parallel import InStep, takes_capacity
 from moe_hal._dispatch.platform import platform_of
 from moe_hal._dispatch.tracing import Tracer, adapter_for
-from moe_hal._frameworks import INDICES, Framework, Tensor
+from moe_hal._frameworks import CPU, INDICES, Framework, Tensor
 from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.quirks import add, reshaped
-from moe_hal._frameworks.tracing import outside_paddle_graph
+from moe_hal._frameworks.storage import check_all_stored
+from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
 from moe_hal._ops import experts, route
 from moe_hal._warmup import token_counts, warmup
 
 # Routing over a single expert gives the sigmoid gate and the shared expert's id in one kernel.
 _SHARED_GATE = RouterConfig(1, "sigmoid")
 _CUDA_TILE = 64
+# Each tile's small result lands among large temporaries, and keeps the host's allocator from reusing their room.
+_TILES_IN_A_RUN = 64
 _LARGEST_ID = {"int8": 127, "uint8": 255, "int16": 32767} | dict.fromkeys(INDICES, 2**31 - 1)
 
 
@@ -30,19 +36,23 @@ def _in_equal_tiles(fw: Framework, compute: Callable[..., Sequence[Tensor]], *in
     Tensor cores treat all rows of a tile alike. A CPU's vector loops do not, so there a tile is one token.
     """
     rows: Tensor = inputs[0]
-    height = _CUDA_TILE if not isinstance(fw, Tracer) and platform_of(rows).is_cuda() else 1
-    tokens = rows.shape[0]
+    is_cuda = fw.is_cuda(rows) if isinstance(fw, Tracer) else platform_of(rows).is_cuda()
+    height, tokens = _CUDA_TILE if is_cuda else 1, rows.shape[0]
 
     def tile(tensor: Tensor, start: int) -> Tensor:
         spare = start + height - tokens
         padding = [fw.zeros((spare, tensor.shape[1]), fw.dtype(tensor), tensor)] if spare > 0 else []
         return fw.clone(fw.concat([tensor[start : start + height], *padding]))
 
-    parts = [
-        compute(*[None if tensor is None else tile(tensor, start) for tensor in inputs])
-        for start in range(0, tokens, height)
-    ]
-    return [fw.concat([part[index] for part in parts])[:tokens] for index in range(len(parts[0]))]
+    def joined(parts: list[Sequence[Tensor]]) -> list[Tensor]:
+        return [fw.concat([part[index] for part in parts]) for index in range(len(parts[0]))]
+
+    def run_of_tiles(first: int) -> Sequence[Tensor]:
+        starts = range(first, min(first + _TILES_IN_A_RUN * height, tokens), height)
+        return joined([compute(*[None if t is None else tile(t, start) for t in inputs]) for start in starts])
+
+    runs = [run_of_tiles(first) for first in range(0, tokens, _TILES_IN_A_RUN * height)]
+    return [tensor[:tokens] for tensor in (runs[0] if len(runs) == 1 else joined(runs))]
 
 
 def _look_up(fw: Framework, table: Tensor, token_ids: Tensor | None, x: Tensor) -> Tensor:
@@ -61,12 +71,13 @@ def _look_up(fw: Framework, table: Tensor, token_ids: Tensor | None, x: Tensor) 
         raise ValueError(f"token_ids has shape {list(token_ids.shape)}; expected {list(x.shape[:-1])}")
     if tokens == 0:
         return fw.zeros((0, table.shape[1]), "int32", table)
+    check_all_stored({"token_ids": token_ids, "token_experts": table})
     ids = token_ids.reshape([tokens, 1])
     known = (ids >= 0) & (ids < table.shape[0])
     return fw.where(known, fw.take(table, fw.where(known, ids, 0).reshape([tokens])), -1)
 
 
-def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int) -> None:
+def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int, may_skip: bool) -> None:
     if not issubclass(type(record), fw.tensor_type):
         if not callable(record):
             raise TypeError(f"record is a {type(record).__name__}; expected a {fw.name} tensor or a function")
@@ -76,8 +87,22 @@ def _record_ids(fw: Framework, record: Any, ids: Tensor, num_experts: int) -> No
         raise ValueError(f"record has shape {list(record.shape)}; expected [T, K], {list(ids.shape)}")
     if _LARGEST_ID.get(fw.dtype(record), -1) < num_experts - 1:
         raise TypeError(f"record has dtype {fw.dtype(record)}; expected an integer type that holds {num_experts - 1}")
-    if ids.shape[0]:
-        fw.copy_into(record, fw.cast(ids, fw.dtype(record)))
+    check_all_stored({"record": record})
+    if ids.shape[0] == 0:
+        return
+    if may_skip and fw.dtype(record) not in INDICES:  # a cast could turn a skipped id into an expert's
+        ids = fw.where((ids >= 0) & (ids < num_experts), ids, -1)
+        if (fw.dtype(record), num_experts) == ("uint8", 256) and _may_be_negative(fw, ids):
+            raise TypeError(
+                "record has dtype uint8, in which 256 experts leave no value for a slot that the given ids skip; "
+                "expected a wider type, or a RoutingRecord"
+            )
+    fw.copy_into(record, fw.cast(ids, fw.dtype(record)))
+
+
+def _may_be_negative(fw: Framework, ids: Tensor) -> bool:
+    """Only the host's own values can be read without a wait."""
+    return isinstance(fw, Tracer) or fw.device(ids) != CPU or bool((fw.to_numpy(ids) < 0).any())
 
 
 class LayerForward:
@@ -104,35 +129,58 @@ class LayerForward:
         shape, hidden = x.shape, self.router_weight.shape[1]
         if not shape or shape[-1] != hidden:
             raise ValueError(f"x has shape {list(shape)}; expected [..., {hidden}]")
-        return x if len(shape) == 2 else reshaped(fw, x, [math.prod(shape[:-1]), hidden])
+        tokens = shape[0] if len(shape) == 2 else math.prod(shape[:-1])
+        # Under a tracer, a test of the size would bound the graph's dynamic shapes.
+        if not isinstance(fw, Tracer) and tokens * self.config.top_k > MAX_ROWS:
+            check_size("x", "tokens", tokens, 0, MAX_ROWS // self.config.top_k)
+        if len(shape) == 2:
+            return x
+        check_all_stored({"x": x})
+        return reshaped(fw, x, [tokens, hidden])
 
     def _logits(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return fw.logits(rows, weight, bias) if isinstance(fw, Tracer) else logits_of(fw, rows, weight, bias)
 
-    def _choose(self, fw: Framework, rows: Tensor, replay_ids: Tensor | None) -> Routing:
-        logits = self._logits(fw, rows, self.router_weight, self.logit_bias)
-        return route(logits, self.config, bias=self.selection_bias, replay_ids=replay_ids, backend=self.backend)
+    def _scored(
+        self,
+        fw: Framework,
+        rows: Tensor,
+        weight: Tensor,
+        logit_bias: Tensor | None,
+        config: RouterConfig,
+        bias: Tensor | None = None,
+        replay_ids: Tensor | None = None,
+    ) -> Routing:
+        """A linear layer and then `route`."""
 
-    def _choose_shared(self, fw: Framework, rows: Tensor, replay_ids: None) -> Routing:
+        def choose(rows: Tensor, replay_ids: Tensor | None) -> Routing:
+            logits = self._logits(fw, rows, weight, logit_bias)
+            return route(logits, config, bias=bias, replay_ids=replay_ids, backend=self.backend)
+
+        if not (self.batch_invariant and rows.shape[0]):
+            return choose(rows, replay_ids)
+        check_all_stored({"x": rows, "the layer's weight": weight, "replay_ids": replay_ids})
+        weight = router_operand(fw, rows, weight)
+        return Routing(*_in_equal_tiles(fw, choose, rows, replay_ids))
+
+    def _route_shared(self, fw: Framework, rows: Tensor) -> Routing:
         if self.shared_gate is not None:
-            return route(self._logits(fw, rows, self.shared_gate, None), _SHARED_GATE, backend=self.backend)
+            return self._scored(fw, rows, self.shared_gate, None, _SHARED_GATE)
         shape = (rows.shape[0], 1)
         return Routing(fw.full(shape, 1.0, "float32", rows), fw.zeros(shape, "int32", rows))
 
-    def _route(self, fw: Framework, choose: Any, rows: Tensor, replay_ids: Tensor | None) -> Routing:
+    def _route(self, fw: Framework, rows: Tensor, replay_ids: Tensor | None) -> Routing:
         if replay_ids is not None:
             if adapter_for(replay_ids, "replay_ids").name != fw.name:
                 raise TypeError(f"replay_ids is a {type(replay_ids).__name__}; expected a {fw.name} tensor, like x")
-            if len(replay_ids.shape) > 2:
-                replay_ids = reshaped(fw, replay_ids, [math.prod(replay_ids.shape[:-1]), replay_ids.shape[-1]])
-            if tuple(replay_ids.shape) != (rows.shape[0], self.config.top_k):
-                raise ValueError(
-                    f"replay_ids has shape {list(replay_ids.shape)}; expected [{rows.shape[0]}, {self.config.top_k}]"
-                )
-        if self.batch_invariant and rows.shape[0]:
-            return Routing(*_in_equal_tiles(fw, functools.partial(choose, fw), rows, replay_ids))
-        routing: Routing = choose(fw, rows, replay_ids)
-        return routing
+            shape = list(replay_ids.shape)
+            flat = [math.prod(shape[:-1]), shape[-1]] if len(shape) > 2 else shape
+            if flat != [rows.shape[0], self.config.top_k]:
+                raise ValueError(f"replay_ids has shape {flat}; expected [{rows.shape[0]}, {self.config.top_k}]")
+            if len(shape) > 2:
+                check_all_stored({"replay_ids": replay_ids})
+                replay_ids = reshaped(fw, replay_ids, flat)
+        return self._scored(fw, rows, self.router_weight, self.logit_bias, self.config, self.selection_bias, replay_ids)
 
     def _given_ids(
         self, fw: Framework, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None
@@ -146,8 +194,8 @@ class LayerForward:
         dtype = fw.dtype(rows)
         if not (self.batch_invariant and rows.shape[0]):
             return fw.cast(self._logits(fw, rows, weight, bias), dtype)
-        if not isinstance(fw, Tracer) and not fw.matmul_keeps_float32(rows):
-            weight = fw.cast(weight, "float32")  # once, and not for each tile
+        check_all_stored({"the layer's weight": weight})
+        weight = router_operand(fw, rows, weight)
         return _in_equal_tiles(fw, lambda tile: [fw.cast(self._logits(fw, tile, weight, bias), dtype)], rows)[0]
 
     def route(self, x: Tensor, *, replay_ids: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
@@ -156,7 +204,7 @@ class LayerForward:
 
     def _route_alone(self, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None) -> Routing:
         fw = adapter_for(x, "x")
-        return self._route(fw, self._choose, self._rows(fw, x), self._given_ids(fw, x, replay_ids, token_ids))
+        return self._route(fw, self._rows(fw, x), self._given_ids(fw, x, replay_ids, token_ids))
 
     def forward(
         self,
@@ -188,14 +236,18 @@ class LayerForward:
             if capacity is not None and not takes_capacity(parallel):
                 raise ValueError(f"capacity is {capacity!r}, but the layer is not expert-parallel; expected None")
             rows = self._rows(fw, x)
-            routing = self._route(fw, self._choose, rows, self._given_ids(fw, x, replay_ids, token_ids))
+            given = self._given_ids(fw, x, replay_ids, token_ids)
+            routing = self._route(fw, rows, given)
             if record is not None:
-                _record_ids(fw, record, routing.ids, self.router_weight.shape[0])
+                _record_ids(fw, record, routing.ids, self.router_weight.shape[0], may_skip=given is not None)
             to_latent = self.to_latent
             inputs = rows if to_latent is None else self._project(fw, rows, to_latent, self.to_latent_bias)
         except Exception as problem:
             if is_in_step:
                 parallel._refuse(problem, x, capacity)
+            # A caller with `record` may ignore the result, and a compiler would then drop the error with it.
+            if record is None and is_traced(x) and isinstance(fw, Tracer):
+                return fw.refused(problem, x)
             raise
 
         options: dict[str, Any] = {"batch_invariant": self.batch_invariant, "backend": self.backend}
@@ -208,7 +260,7 @@ class LayerForward:
             y = self._project(fw, y, self.from_latent, self.from_latent_bias)
         shared = self.shared
         if shared is not None and rows.shape[0]:
-            y = add(fw, y, experts(rows, self._route(fw, self._choose_shared, rows, None), shared, **options))
+            y = add(fw, y, experts(rows, self._route_shared(fw, rows), shared, **options))
         return y if rows is x else reshaped(fw, y, x.shape)
 
     def warmup(self, max_tokens: int = 8192, dtype: Any = None) -> None:

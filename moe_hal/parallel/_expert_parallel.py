@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_hal import _ops
-from moe_hal._base.limits import MAX_EXPERTS
+from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_choice, check_count, check_size
 from moe_hal._contract import (
     ANY_FLOAT,
@@ -25,7 +25,7 @@ from moe_hal._contract import (
 )
 from moe_hal._frameworks import Device, Framework, Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
-from moe_hal._frameworks.storage import check_storage
+from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.writes import writable
 from moe_hal.parallel._agreement import Step, facts_of_experts, facts_of_tokens, poisoned
 from moe_hal.parallel._exchange import (
@@ -130,6 +130,8 @@ class ExpertParallel(Member):
         if not self.local_experts:
             return None
         fw = framework_of(weights.down)
+        if fw.device(weights.down).kind != "meta":
+            check_all_stored(weights.tensors(), "weights.")
         index = fw.from_numpy(np.array(self.local_experts, np.int32), fw.device(weights.down))
         part = dataclasses.replace(weights, **{k: fw.take(fw.detach(t), index) for k, t in weights.tensors().items()})
         self._step.layers.note_shard(weights.down, part.down, self.local_experts)
@@ -303,9 +305,10 @@ class ExpertParallel(Member):
         check_call(PermuteCall(fw, x, ids, self.num_experts, 1))
         check_tensor("routing weights", weights, ids.shape, ANY_FLOAT, ("x", x))
         check_call(UnpermuteCall(fw, x, ids, weights))  # for the weights' gradient
-        check_size("x", "tokens", x.shape[0], 0, MAX_TOKENS)
+        check_size("x", "tokens", x.shape[0], 0, min(MAX_TOKENS, MAX_ROWS // self.num_ranks))
         if capacity is not None:
-            capacity = check_count("capacity", capacity, MAX_TOKENS)
+            most = min(MAX_TOKENS, MAX_ROWS // (self.num_ranks * ids.shape[1]))  # for the rows that a rank receives
+            capacity = check_count("capacity", capacity, most)
             if x.shape[0] > capacity:
                 raise ValueError(f"x has {x.shape[0]} tokens; expected at most the capacity, {capacity}")
         return {"capacity": capacity, **facts_of_tokens(x, ids)}
@@ -415,10 +418,8 @@ class ExpertParallel(Member):
         for weights in _as_list(local_weights):
             _check_weights("local_weights", weights, len(self.local_experts), f"those of rank {self.rank}")
             self._group.check_tensor("local_weights", weights.down)
-            fw = framework_of(weights.down)
-            for name, tensor in weights.tensors().items():
-                check_storage(fw, f"local_weights.{name}", tensor)
-                tensors[address_of(tensor)] = tensor
+            check_all_stored(weights.tensors(), "local_weights.")
+            tensors |= {address_of(tensor): tensor for tensor in weights.tensors().values()}
             uses += self._uses(weights.down, None)
             self._check_current(uses[-1])
         for layer in self._step.layers.alive():

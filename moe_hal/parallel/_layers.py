@@ -67,7 +67,8 @@ def _first_rows(stack: Tensor, count: int) -> tuple[int, ...]:
     fw = framework_of(stack)
     stack = fw.detach(stack)
     matrices = (fw.get_rows(stack, slice(n, n + 1)).reshape(list(stack.shape[1:])) for n in range(count))
-    return tuple(zlib.crc32(fw.to_numpy(fw.get_rows(matrix, slice(0, 1))).tobytes()) for matrix in matrices)
+    # A copy, because PyTorch can never again resize a storage that NumPy has seen, and offloading needs to.
+    return tuple(zlib.crc32(fw.to_numpy(fw.clone(fw.get_rows(matrix, slice(0, 1)))).tobytes()) for matrix in matrices)
 
 
 def _stamp(down: Tensor) -> tuple[int, ...]:

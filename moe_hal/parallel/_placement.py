@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
 from moe_hal._base.validate import check_count
 from moe_hal._frameworks import framework_of
+from moe_hal._frameworks.storage import check_all_stored
 
 # A token's results from every rank are summed as the slots of one `unpermute`.
 MAX_RANKS = MAX_TOP_K
@@ -26,11 +27,19 @@ def even_run(total: int, part: int, parts: int) -> range:
 
 
 def _on_host(name: str, values: Any, kinds: str, what: str) -> NDArray[Any]:
+    def check_shape(shape: Sequence[int]) -> None:
+        if len(shape) != 1 or not 1 <= shape[0] <= MAX_EXPERTS:
+            raise ValueError(f"{name} has shape {list(shape)}; expected one axis of 1 to {MAX_EXPERTS} {what}")
+
+    # A range, or a broadcast tensor, can be far larger than its memory.
     if hasattr(values, "shape"):
+        check_shape(values.shape)
+        check_all_stored({name: values})
         values = framework_of(values, name).to_numpy(values)
+    elif isinstance(values, Sized) and len(values) > MAX_EXPERTS:
+        check_shape([len(values)])
     array = np.asarray(values)
-    if array.ndim != 1 or not 1 <= array.size <= MAX_EXPERTS:
-        raise ValueError(f"{name} has shape {list(array.shape)}; expected one axis of 1 to {MAX_EXPERTS} {what}")
+    check_shape(array.shape)
     if array.dtype.kind not in kinds and not ("f" in kinds and array.dtype.name == "bfloat16"):
         raise TypeError(f"{name} has dtype {array.dtype}; expected {what}")
     return array

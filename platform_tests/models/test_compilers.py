@@ -132,6 +132,52 @@ def test_bad_input_and_gradients_are_refused_when_compiled(target, torch):
         compiled(tokens(target, 5).requires_grad_())
 
 
+@pytest.mark.parametrize("fullgraph", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_error_does_not_spoil_later_compiles_of_the_function(target, torch, fullgraph):
+    layer, x = make_layer(target), tokens(target, 5)
+    module, ids = layer.as_module(), target.tensor(np.zeros((5, 2)), "int32")
+
+    def whole(x, ids):
+        return module(x, replay_ids=ids) * 2
+
+    def into(x, out):
+        mh.experts(x, mh.route(x[:, :EXPERTS], ROUTER), layer.weights, out=out)
+        return out * 2
+
+    for function, good, bad, error, message in [
+        (fused(layer), [x], [x.clone().requires_grad_()], RuntimeError, "needs a gradient"),
+        (whole, [x, ids], [x.clone().requires_grad_(), ids], RuntimeError, "needs a gradient"),
+        (whole, [x, ids], [x, ids[:4]], ValueError, r"replay_ids has shape \[4, 2\]"),
+        (into, [x, x.clone()], [x, x.float()], ValueError, "out does not fit x"),
+    ]:
+        torch._dynamo.reset()
+        with pytest.raises(error, match=message):
+            torch.compile(function, backend="aot_eager", fullgraph=fullgraph)(*bad)
+        counter = torch._dynamo.testing.CompileCounterWithBackend("eager")
+        assert_same_bits(torch.compile(function, backend=counter, fullgraph=True)(*good), function(*good))
+        assert counter.frame_count == 1
+
+
+def test_a_graph_is_not_exported_with_an_error_in_it(target, torch):
+    with pytest.raises(RuntimeError, match="needs a gradient"):
+        torch.export.export(make_layer(target).as_module(), (tokens(target, 5).requires_grad_(),))
+
+
+def test_a_compiled_batch_invariant_router_has_the_eager_tiles(target, torch, monkeypatch):
+    """On CUDA a tile is 64 tokens, and one of another height can get another GEMM kernel and other bits."""
+    monkeypatch.setattr(mh.Platform, "is_cuda", lambda platform: True)
+    layer, x, heights = make_layer(target, batch_invariant=True), tokens(target, 70), []
+
+    def note_tiles(graph, inputs):
+        results = [node.meta["example_value"] for node in graph.graph.nodes if "moe_hal.logits" in str(node.target)]
+        heights.extend(result.shape[0] for result in results)
+        return graph
+
+    weights = torch.compile(layer.as_module().route, backend=note_tiles, fullgraph=True)(x).weights
+    assert heights == [64, 64]
+    assert_same_bits(weights, layer.route(x).weights)
+
+
 def test_the_very_first_call_can_be_a_compiled_one():
     pytest.importorskip("torch")
     program = """

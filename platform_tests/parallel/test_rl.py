@@ -73,6 +73,38 @@ def test_a_captured_step_records_to_its_positions_and_skips_padding(target, capt
     assert target.fw.pointer(record.buffer) == address
 
 
+@pytest.mark.parametrize(("dtype", "experts"), [("uint8", 256), ("uint8", 255), ("int16", 256), ("int64", 256)])
+@pytest.mark.parametrize("top_k", [1, 8, 10])
+def test_a_skipped_slot_reads_back_as_skipped(target, capture, assign, dtype, experts, top_k):
+    rng, expected = np.random.default_rng(0), np.zeros((6, top_k), np.int32)
+    record = RoutingRecord(target.tensor(np.zeros((6, 2, top_k)), dtype), experts)
+    ids, positions = target.tensor(np.zeros((4, top_k)), "int64"), target.tensor([-1] * 4)
+    step = capture(lambda: record.write(1, positions, ids))
+    for places in [0, 1, 2, 5], [2, -1, 4, 0], [-1] * 4, [5, 4, 3, -1]:
+        values = rng.choice([-1, -1, 0, 254, 255, 255, 256, 300, 2**16 + 1, 2**32 + 1], (4, top_k))
+        assign(ids, values)
+        assign(positions, places)
+        step()
+        for place, row in zip(places, values, strict=True):
+            if place >= 0:
+                expected[place] = np.where(row < experts, row, -1)
+        assert_same_bits(record.read(1, target.tensor(range(6))), expected)
+        assert not to_numpy(record.read(0, target.tensor(range(6)))).any()
+
+
+def test_a_layer_never_records_a_skipped_slot_as_an_expert(target):
+    def recorded(experts, replay_ids):
+        weights = target.weights(random_weights(experts, 4, 4))
+        layer = mh.MoELayer(target.tensor(normal(0, experts, 4)), mh.RouterConfig(3), weights)
+        record = target.tensor(np.zeros((1, 3)), "uint8")
+        layer(target.tensor(normal(1, 1, 4)), replay_ids=target.tensor([replay_ids]), record=record)
+        return to_numpy(record).tolist()[0]
+
+    assert recorded(200, [-1, 300, 7]) == [255, 255, 7]
+    with pytest.raises(TypeError, match="no value for a slot that the given ids skip"):
+        recorded(256, [-1, 255, 7])
+
+
 def test_no_tokens_record_nothing(target):
     record, positions = RoutingRecord(target.tensor(np.ones((2, 1, K)), "int32"), E), target.tensor([], "int64")
     record.write(0, positions, target.tensor(np.zeros((0, K)), "int32"))
