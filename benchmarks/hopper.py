@@ -2,7 +2,7 @@
 
     benchmarks/stage_peers.sh
     python benchmarks/hopper.py results.json
-    python benchmarks/hopper_report.py results.json
+    python benchmarks/report.py results.json
 
 Sample tokens of every result of moe_hal's are checked against float64 before the timing.
 """
@@ -34,8 +34,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
-from moe_hal._dispatch import dispatcher
-from moe_hal.backends.cuda import _experts, _program
+from moe_hal._dispatch.dispatcher import DISPATCHER
+from moe_hal.backends._gpu import experts as gpu_experts
+from moe_hal.backends._gpu import program
 from moe_hal.testing import assert_close, assert_routing, tolerance
 
 MODELS = ("qwen3-30b", "ernie-4.5-21b", "glm-4.5-air", "deepseek-v3-tp8", "mixtral-8x7b")
@@ -189,11 +190,11 @@ def host_rows() -> Iterator[Row]:
         row: Row = {"tokens": tokens}
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, MOE_HAL_CACHE_DIR=cache):
             for state in ("empty_cache_s", "full_cache_s"):
-                _program.forget_modules()
-                dispatcher.forget_choices()
+                program.modules.clear()
+                DISPATCHER.reset()
                 row[state] = host_seconds(layer)
         row["host_us"] = host_us(layer)
-        row["repacking_us"] = host_us(lambda layer=layer: (_experts._remembered.cache_clear(), layer()))
+        row["repacking_us"] = host_us(lambda layer=layer: (gpu_experts._remembered.cache_clear(), layer()))
         yield {**row, "add_us": host_us(lambda: small.add_(1))}
 
 

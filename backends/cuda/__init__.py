@@ -6,9 +6,10 @@ from moe_hal.plugin import Backend, Evidence, Kernel, hardware_of
 
 
 def _kernels() -> list[Kernel]:
-    from moe_hal.backends.cuda import _experts, _grouped_gemm, _primitives, _route
+    from moe_hal.backends._gpu.kernels import gpu_kernels
+    from moe_hal.backends.cuda import _driver, _sm80, _sm90, _sm90_gemv
 
-    return [*_route.KERNELS, *_primitives.KERNELS, *_grouped_gemm.KERNELS, *_experts.KERNELS]
+    return gpu_kernels(_driver.RUNTIME, [_sm90.WGMMA, _sm80.MMA], _sm90_gemv.BY_COLUMNS)
 
 
 BACKEND = Backend(
@@ -17,4 +18,5 @@ BACKEND = Backend(
     detect=lambda fw, device: hardware_of(fw, device) == "nvidia",
     trusted=True,
     evidence={"torch": Evidence("hardware", "H100"), "paddle": Evidence("not run")},
+    thread_safe=True,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import cffi
@@ -13,6 +13,8 @@ from moe_hal.plugin import KernelUnavailable
 ffi = cffi.FFI()
 ffi.cdef("""
 int nvrtcVersion(int* major, int* minor);
+int nvrtcGetNumSupportedArchs(int* count);
+int nvrtcGetSupportedArchs(int* architectures);
 int nvrtcCreateProgram(void** program, const char* source, const char* name, int count, char** texts, char** names);
 int nvrtcDestroyProgram(void** program);
 int nvrtcCompileProgram(void* program, int count, char** options);
@@ -22,6 +24,8 @@ int nvrtcGetCUBINSize(void* program, size_t* size);
 int nvrtcGetCUBIN(void* program, char* cubin);
 """)
 
+# Contraction is off so that variants of one kernel round alike. The sources spell out each fmaf.
+OPTIONS = ("-std=c++17", "-fmad=false")
 INSTALL_HINT = "install moe_hal's `cuda` extra (`cuda12` for a CUDA 12 driver), which brings NVRTC"
 
 
@@ -67,17 +71,29 @@ def _read(program: Any, get_size: Any, get: Any) -> bytes:
     return bytes(ffi.buffer(data))
 
 
-def compile_source(name: str, files: Mapping[str, str], options: Sequence[str]) -> tuple[bytes, str]:
-    """Compile `files[name]`, which may include the other files. Returns the cubin and the compiler's log."""
-    nvrtc, program = _library(), ffi.new("void**")
+def _check_architecture(architecture: str) -> None:
+    count = ffi.new("int*")
+    _library().nvrtcGetNumSupportedArchs(count)
+    known = ffi.new("int[]", count[0])
+    _library().nvrtcGetSupportedArchs(known)
+    if int(architecture.removeprefix("sm_").removesuffix("a")) not in list(known):
+        raise KernelUnavailable(
+            f"NVRTC {version()} does not know {architecture}; upgrade it (sm_100 and sm_120 need 12.8 or later)"
+        )
+
+
+def compile_source(architecture: str, main: str, files: Mapping[str, str], *more_options: str) -> tuple[bytes, str]:
+    """Compile `main`, which may include the files. Returns the cubin and the compiler's log."""
+    _check_architecture(architecture)
+    nvrtc, program, options = _library(), ffi.new("void**"), (f"-arch={architecture}", *OPTIONS, *more_options)
     names, texts, flags = ([ffi.new("char[]", s.encode()) for s in group] for group in (files, files.values(), options))
-    if status := nvrtc.nvrtcCreateProgram(program, files[name].encode(), b"main.cu", len(files), texts, names):
+    if status := nvrtc.nvrtcCreateProgram(program, main.encode(), b"main.cu", len(files), texts, names):
         raise KernelUnavailable(f"NVRTC failed with status {status}; {INSTALL_HINT}")
     try:
         status = nvrtc.nvrtcCompileProgram(program[0], len(flags), flags)
         log = _read(program[0], nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
         if status:
-            raise KernelUnavailable(f"NVRTC {version()} could not compile {name}; {INSTALL_HINT}\n{log[:2000]}")
+            raise KernelUnavailable(f"NVRTC {version()} could not compile it; {INSTALL_HINT}\n{log[:2000]}")
         return _read(program[0], nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)

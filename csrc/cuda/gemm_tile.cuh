@@ -1,33 +1,34 @@
 // The tile that the tensor-core GEMMs share, and its layout in shared memory.
 //
-// The operands are swapped: weights are the instruction's fixed 64 rows, and tokens its variable width. A job
+// The operands are swapped (swap-AB): weights are the instruction's fixed M of 64, and tokens its variable N. A job
 // then costs what its tokens need, to the nearest 16, and one kernel serves decode and prefill. Every sum runs
-// over the inputs in order, whatever the tile, so a token's bits never depend on its batch.
+// over K in order, whatever the tile, so a token's bits never depend on its batch.
 //
 // A warpgroup has two blocks of 64 weight rows: the gate and up rows of 64 channels, or 128 rows in a run.
-// A slab is 128 bytes of each of those rows, and a pipeline stage is SLABS slabs with the matching tokens.
+// A k-block is 128 bytes of each of those rows, and a pipeline stage is K_BLOCKS of them with the matching tokens.
+// Tokens lie in swizzle atoms, each 128 bytes of every token's row.
 //
-// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), GRAIN (see find_job), SLABS, STAGES.
+// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), ROW_STEP (see find_job), K_BLOCKS, STAGES.
 #pragma once
-#include "gemm_params.cuh"
+#include "gemm.cuh"
 #include "ptx_matrix.cuh"
 
 using Input = Either<FP8, e4m3, T>::type;
-constexpr int SLAB_INPUTS = 128 / sizeof(W), STAGE_INPUTS = SLABS * SLAB_INPUTS;
-constexpr int STEPS = ceil_div(INPUTS, STAGE_INPUTS);
+constexpr int BLOCK_K = 128 / sizeof(W), STAGE_K = K_BLOCKS * BLOCK_K;
+constexpr int STEPS = ceil_div(INPUTS, STAGE_K);
 constexpr int WEIGHT_TILES = ceil_div(OUTPUTS, 128 * WARPGROUPS);
 
-// A stage holds each slab's weight blocks in the order of their outputs, then token panels of 128 bytes a row.
-constexpr int BLOCK_BYTES = 64 * 128, WEIGHT_BYTES = SLABS * WARPGROUPS * 2 * BLOCK_BYTES;
-constexpr int PANELS_PER_SLAB = sizeof(Input) / sizeof(W), PANELS = SLABS * PANELS_PER_SLAB;
-constexpr int PANEL_BYTES = TILE_ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + PANELS * PANEL_BYTES;
+// A stage holds each k-block's weight blocks in the order of their outputs, then the tokens' atoms.
+constexpr int BLOCK_BYTES = 64 * 128, WEIGHT_BYTES = K_BLOCKS * WARPGROUPS * 2 * BLOCK_BYTES;
+constexpr int ATOMS_PER_K_BLOCK = sizeof(Input) / sizeof(W), ATOMS = K_BLOCKS * ATOMS_PER_K_BLOCK;
+constexpr int ATOM_BYTES = TILE_ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + ATOMS * ATOM_BYTES;
 
-INLINE u32 block_address(u32 stage, int slab, int warpgroup, int block) {
+INLINE u32 block_address(u32 stage, int k_block, int warpgroup, int block) {
   const int place = IN_HALVES ? block * WARPGROUPS + warpgroup : warpgroup * 2 + block;
-  return stage + (slab * WARPGROUPS * 2 + place) * BLOCK_BYTES;
+  return stage + (k_block * WARPGROUPS * 2 + place) * BLOCK_BYTES;
 }
 
-INLINE u32 panel_address(u32 stage, int panel) { return stage + WEIGHT_BYTES + panel * PANEL_BYTES; }
+INLINE u32 atom_address(u32 stage, int atom) { return stage + WEIGHT_BYTES + atom * ATOM_BYTES; }
 
 INLINE int first_output(const Job& job, int warpgroup, int block) {
   const int index = job.weight_tile * WARPGROUPS + warpgroup;
@@ -35,7 +36,7 @@ INLINE int first_output(const Job& job, int warpgroup, int block) {
 }
 
 // A thread's place in the accumulator layout that mma and wgmma share.
-struct Seat {
+struct ThreadCoord {
   int warpgroup, warp, lane;
 
   // Transposing 8-bit weights as 16-bit pairs hands each thread two neighbouring outputs.
@@ -58,10 +59,10 @@ template <int COUNT, int STRIDE> class OutputRows {
   int first_row, looked_up[ceil_div(COUNT, 8)];
 
  public:
-  INLINE OutputRows(const Params& p, const Job& job, int first_token) : first_row(job.first_row + first_token) {
+  INLINE OutputRows(const GemmParams& p, const Job& job, int first_token) : first_row(job.first_row + first_token) {
     UNROLL for (int i = 0; SECOND && i < COUNT; i += 8) {
       const int token = first_token + (i + threadIdx.x % 8) * STRIDE;
-      looked_up[i / 8] = p.output_row(job.first_row + min(token, job.rows - 1));
+      looked_up[i / 8] = output_row(p, job.first_row + min(token, job.rows - 1));
     }
   }
 
@@ -71,7 +72,7 @@ template <int COUNT, int STRIDE> class OutputRows {
   }
 };
 
-// THREADS threads copy a job's tokens into the panels of a stage, eight to a row. Rows past the job's keep
+// THREADS threads copy a job's tokens into the atoms of a stage, eight to a row. Rows past the job's keep
 // stale values, which reach only columns that are never stored.
 template <int THREADS> struct TokenGather {
   static constexpr int ROWS_PER_PASS = THREADS / 8, PASSES = ceil_div(TILE_ROWS, ROWS_PER_PASS);
@@ -82,18 +83,18 @@ template <int THREADS> struct TokenGather {
 
   INLINE int row(int pass) const { return pass * ROWS_PER_PASS + thread / 8; }
 
-  INLINE void start(const Params& p, const Job& job) {
+  INLINE void start(const GemmParams& p, const Job& job) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass)
-      row_start[pass] = p.input_row(job.first_row + min(row(pass), job.rows - 1)) * (p.input_stride / 16);
+      row_start[pass] = input_row(p, job.first_row + min(row(pass), job.rows - 1)) * (p.input_row_bytes / 16);
   }
 
-  INLINE void copy(const Params& p, const Job& job, int step, u32 stage) const {
-    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-      const int offset = (step * PANELS + panel) * 128 + thread % 8 * 16;
-      const bool inside = INPUTS % STAGE_INPUTS == 0 || offset < ROW_BYTES;
+  INLINE void copy(const GemmParams& p, const Job& job, int step, u32 stage) const {
+    UNROLL for (int atom = 0; atom < ATOMS; ++atom) {
+      const int offset = (step * ATOMS + atom) * 128 + thread % 8 * 16;
+      const bool inside = INPUTS % STAGE_K == 0 || offset < ROW_BYTES;
       const char* column = p.input + (inside ? offset : 0);
-      const u32 targets[] = {panel_address(stage, panel) + swizzle_128(row(0), thread % 8),
-                             panel_address(stage, panel) + swizzle_128(row(1), thread % 8)};
+      const u32 targets[] = {atom_address(stage, atom) + swizzle_128(row(0), thread % 8),
+                             atom_address(stage, atom) + swizzle_128(row(1), thread % 8)};
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * ROWS_PER_PASS < job.rows - row(0))
           copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128,

@@ -40,21 +40,6 @@ template <class V> INLINE void mma_16x8x16(float* d, const u32 (&a)[4], u32 b0, 
 #undef MMA
 }
 
-template <class V> INLINE u32 subtract_pairs(u32 a, u32 b) {
-  u32 d;
-  // sm_80 has no bf16 subtraction, but it has b * -1 + a.
-  if constexpr (same<V, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(b), "r"(0xbf80bf80), "r"(a));
-  else asm("sub.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  return d;
-}
-
-// (v & mask) ^ bits in one instruction. Written in C++, two constants make it two.
-INLINE u32 mask_and_flip(u32 v, u32 mask, u32 bits) {
-  u32 d;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(d) : "r"(v), "r"(mask), "r"(bits));
-  return d;
-}
-
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> INLINE void wgmma_wait() {

@@ -28,16 +28,7 @@ INLINE void store_shared_half(u32 address, u16 bits) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(bits));
 }
 
-// These give zeros, and touch no memory, unless `wanted`. With no branch, many can be in flight at once.
-#define LOAD_IF(HINTS)                                                                                     \
-  uint4 v = {};                                                                                            \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" HINTS ".v4.b32 {%0, %1, %2, %3}, [%4];}" \
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(int(wanted)));              \
-  return v
-INLINE uint4 load_if(const void* source, bool wanted) { LOAD_IF(""); }
-// For data that is read once. It is not marked `nc`, which would let ptxas sink it below a wait.
-INLINE uint4 stream_if(const void* source, bool wanted) { LOAD_IF(".L1::no_allocate.L2::128B"); }
-#undef LOAD_IF
+// Gives zero, and touches no memory, unless `wanted`.
 INLINE u32 load_word_if(const void* source, bool wanted) {
   u32 word = 0;
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1];}"
@@ -91,10 +82,8 @@ template <int PENDING> INLINE void wait_for_copies() {
 INLINE u32 swizzle_128(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 INLINE u32 swizzle_64(u32 row, u32 chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
 
-// Drops a line of 128 bytes from L2 without writing it to memory. What is there afterwards is undefined.
-INLINE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
-
 struct alignas(64) TensorMap { char opaque[128]; };
+#include "tma_params.h"
 
 #if __CUDA_ARCH__ >= 900
 
@@ -157,9 +146,17 @@ template <bool EVICT_FIRST> INLINE u64 l2_policy() {
 
 INLINE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// On sm_120 the cluster's spelling compiles to a call into the driver, which then holds gigabytes for good. The
+// block's own spelling is too new for the NVRTC versions that the older cards may have.
+#if __CUDA_ARCH__ >= 1200
+#define TMA_TARGET "shared::cta"
+#else
+#define TMA_TARGET "shared::cluster"
+#endif
+
 // Coordinates run from the innermost axis. Whatever lies outside the tensor arrives as zeros.
 INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int c0, int c1, int c2, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+  asm volatile("cp.async.bulk.tensor.3d." TMA_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%3, %4, %5}], [%2], %6;"
                ::"r"(target), "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "l"(policy) : "memory");
 }

@@ -94,13 +94,18 @@ def _pairwise_layers():
         (90, "mma", 2, "bf16"),
         (80, "simt", 2, "fp32 bf16 int8"),
         (90, "simt", 2, "fp32 fp16"),
+        (100, "gemv", 1, "bf16"),
+        (100, "mma", 1, "bf16"),
+        (120, "gemv", 1, "fp8"),
+        (120, "mma", 1, "int8"),
+        (120, "simt", 1, "fp32"),
     ]
     every_choice = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
     covered = set()
     for capability, kernel, shares, formats in engines:
         for format, share in itertools.product(formats.split(), range(shares)):
             fixed = {"kernel": kernel, "tier": (kernel, share), "format": format, "operands": (kernel, format)}
-            reads_columns = kernel != "gemv" or (capability == 90 and format in ("bf16", "fp16"))
+            reads_columns = kernel != "gemv" or (capability >= 90 and format in ("bf16", "fp16"))
             allowed = [choice for choice in every_choice if reads_columns or choice["layout"] == "out_in"]
             options = max(allowed, key=lambda choice, fixed=fixed: len(_pairs(fixed | choice) - covered))
             covered |= _pairs(fixed | options)

@@ -10,21 +10,27 @@ from typing import NamedTuple
 
 import moe_hal as mh
 from moe_hal._dispatch import dispatcher
-from moe_hal.backends.cuda import _driver, _nvrtc, _program
+from moe_hal.backends._gpu import program
+from moe_hal.backends.cuda import _driver, _nvrtc, _tma
 
-PORTABLE_SHARED_BYTES = 99 * 1024
-_HOPPER_SHARED_BYTES = 227 * 1024
-_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
+# SMs, L2 and a block's shared memory, by compute capability: an A100, L40S, H100, B200 and RTX 5090.
+CARDS = {
+    80: (108, 40 << 20, 163 << 10),
+    89: (142, 96 << 20, 99 << 10),
+    90: (132, 50 << 20, 227 << 10),
+    100: (148, 126 << 20, 227 << 10),
+    120: (170, 96 << 20, 99 << 10),
+}
+_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
 _MAX_DYNAMIC_SHARED = 8
 
-# The backend's caches are keyed by context, so a new one per stand-in keeps tests, and any real GPU, apart.
 _contexts = itertools.count(1)
 
 
 class Variant(NamedTuple):
     """A kernel as it is compiled and configured, whatever its grid."""
 
-    program: _program.Program
+    program: program.Program
     architecture: str
     entry: str
     dynamic_shared_bytes: int
@@ -35,7 +41,25 @@ class Variant(NamedTuple):
 
 class Launched(NamedTuple):
     variant: Variant
-    params: bytes
+    blocks: int
+    overlaps: bool
+    fields: dict  # of its argument, by dotted name. A tensor map gives its address.
+
+
+def _fields(struct, prefix=""):
+    """Read by cffi, and so apart from the code that packed them."""
+    for name, field in _driver.ffi.typeof(struct).fields:
+        value = getattr(struct, name)
+        if field.type.cname == "struct TensorMap":
+            yield prefix + name, int.from_bytes(_driver.ffi.buffer(value.opaque)[:8], "little")
+        elif field.type.kind == "struct":
+            yield from _fields(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, _driver.address_of(value) if field.type.kind == "pointer" else value
+
+
+def _pointer_to(params):
+    return _tma.HEADER.ffi.typeof(f"struct {params.name}*")
 
 
 def _read(address, size):
@@ -48,9 +72,10 @@ def _answer(pointer, value):
 
 
 class StandInDriver:
-    def __init__(self, capability):
-        self.capability, self.context = capability, next(_contexts)
-        self.shared_bytes = _HOPPER_SHARED_BYTES if capability == 90 else PORTABLE_SHARED_BYTES
+    def __init__(self, capability, sm_count=None, version=13000):
+        self.capability, self.context, self.version = capability, next(_contexts), version
+        usual_sm_count, self.l2_bytes, self.shared_bytes = CARDS[capability]
+        self.sm_count = sm_count or usual_sm_count
         self.launches, self.modules = [], []
         self._functions, self._allowed_shared, self._context_stack = [], {}, [0]
 
@@ -66,16 +91,16 @@ class StandInDriver:
         """Note which programs are asked for, and leave it to the test to compile those it wants."""
         asked = {}
 
-        def cubin_of(program, architecture):
-            name = str(id(program)).encode()
-            asked[name] = program, architecture
+        def binary_of(runtime, wanted, architecture):
+            name = str(id(wanted)).encode()
+            asked[name] = wanted, architecture
             return name
 
         def load_module(module, image):
             self.modules.append(asked[image])
             return _answer(module, len(self.modules) - 1)
 
-        monkeypatch.setattr(_program, "cubin_of", cubin_of)
+        monkeypatch.setattr(program, "binary_of", binary_of)
         monkeypatch.setattr(_nvrtc, "version", lambda: "deferred")
         self.cuModuleLoadData = load_module
         return self
@@ -93,8 +118,14 @@ class StandInDriver:
 
     def cuDeviceGetAttribute(self, value, attribute, device):
         major, minor = divmod(self.capability, 10)
-        sms, l2 = (132, 50 << 20) if major == 9 else (108, 40 << 20)
-        return _answer(value, {_SM_COUNT: sms, _L2_BYTES: l2, _MAJOR: major, _MINOR: minor}[attribute])
+        sizes = {_SM_COUNT: self.sm_count, _L2_BYTES: self.l2_bytes, _SHARED_BYTES: self.shared_bytes}
+        return _answer(value, {**sizes, _MAJOR: major, _MINOR: minor}[attribute])
+
+    def cuDriverGetVersion(self, version):
+        return _answer(version, self.version)
+
+    def cuGetErrorString(self, status, text):
+        return 1
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _answer(context, self.context)
@@ -127,7 +158,9 @@ class StandInDriver:
         assert shared <= self._allowed_shared.get(function, 48 * 1024)
         variant = Variant(*self._functions[function], shared)
         (params,) = struct.unpack("P", _read(parameter_list, 8))
-        self.launches.append(Launched(variant, _read(params, dict(variant.program.constants)["PARAM_BYTES"])))
+        argument = _driver.ffi.cast(_pointer_to(variant.program.params), params)[0]
+        (attributes,) = struct.unpack("I", _read(config + 48, 4))
+        self.launches.append(Launched(variant, x, attributes == 1, dict(_fields(argument))))
         return 0
 
     def cuTensorMapEncodeTiled(self, result, dtype, rank, address, sizes, strides, box, steps, _, swizzle, *rest):

@@ -5,7 +5,7 @@ import pytest
 
 import moe_hal as mh
 from moe_hal._dispatch import dispatcher
-from moe_hal.backends.cuda import _experts
+from moe_hal.backends._gpu import experts
 from moe_hal.testing import (
     assert_close,
     assert_routing,
@@ -49,7 +49,7 @@ def check_experts(x, routing, weights, backend, dtype="bfloat16", weight_at="out
 @pytest.mark.parametrize("engine", ["wgmma", "mma"])
 @pytest.mark.parametrize("tokens", [40, 250, 3500])
 def test_every_tile_with_skewed_routing(gpu, tokens, engine, quantization, layout):
-    # The skew gives jobs of many widths, and the busiest expert more than one band. No size fills its tiles.
+    # The skew gives jobs of many widths, and the busiest expert more than one tile group. No size fills its tiles.
     weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization, layout=layout))
     check_experts(*batch(gpu, tokens, weights, 4, skew=1.5), weights, f"cuda:{engine}")
 
@@ -118,17 +118,17 @@ def test_a_token_has_the_same_bits_at_every_batch_size(gpu, quantization):
 def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
     weights = gpu.weights(random_weights(16, 656, 336, "bfloat16"))
     x, routing = batch(gpu, 3500, weights, 4)
-    whole, sizes, allocator = mh.experts(x, routing, weights), [], gpu.fw.allocator
+    whole, sizes, row_allocator = mh.experts(x, routing, weights), [], gpu.fw.row_allocator
 
-    def recording_allocator(shape, dtype, like):
-        sizes.extend(shape if dtype == "uint8" else ())
-        return allocator(shape, dtype, like)
+    def recording_allocator(columns, dtype, like):
+        allocate = row_allocator(columns, dtype, like)
+        return allocate if dtype != "uint8" else lambda size, like: (sizes.append(size), allocate(size, like))[1]
 
-    monkeypatch.setattr(_experts, "MAX_SCRATCH_BYTES", 10 << 20)
-    monkeypatch.setattr(gpu.fw, "allocator", recording_allocator)
-    dispatcher.forget_choices()
+    monkeypatch.setattr(experts, "MAX_SCRATCH_BYTES", 10 << 20)
+    monkeypatch.setattr(gpu.fw, "row_allocator", recording_allocator)
+    dispatcher.DISPATCHER.reset()
     assert_same_bits(mh.experts(x, routing, weights), whole)
-    dispatcher.forget_choices()
+    dispatcher.DISPATCHER.reset()
     assert 0 < max(sizes) <= 10 << 20
 
 

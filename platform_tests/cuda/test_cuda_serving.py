@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import moe_hal as mh
-from moe_hal.backends.cuda import _program
+from moe_hal.backends._gpu import program
 from moe_hal.testing import assert_close, assert_same_bits, random_weights, reference, targets
 
 torch = pytest.importorskip("torch")
@@ -175,11 +175,11 @@ def test_the_call_after_running_out_of_memory_works():
 def test_after_warmup_ten_thousand_calls_compile_and_keep_nothing():
     weights, (x, logits, bias) = make_weights(inter=256), inputs(2000)
     mh.warmup(weights, CONFIG, max_tokens=2000, bias=bias)
-    modules, memory = len(_program._modules), torch.cuda.memory_allocated()
+    modules, memory = len(program.modules), torch.cuda.memory_allocated()
     for call in range(10_000):
         tokens = 1 + call * 37 % 2000
         fused_layer(x[:tokens], logits[:tokens], bias, weights)
-    assert len(_program._modules) == modules
+    assert len(program.modules) == modules
     assert torch.cuda.memory_allocated() <= memory
 
 

@@ -1,0 +1,133 @@
+"""`experts`: builds a pipeline for a range of token counts, and binds each call's count and addresses to it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+
+from moe_hal.backends._gpu import gemv
+from moe_hal.backends._gpu.declare import gpu_kernel
+from moe_hal.backends._gpu.formats import FORMATS
+from moe_hal.backends._gpu.gemm import GemmEngine
+from moe_hal.backends._gpu.operands import Flat, Rows, ceil_div, most_gathered_rows, overlap, side_of, unchanged
+from moe_hal.backends._gpu.pipeline import Operands, Pipeline, Problem, Weights
+from moe_hal.backends._gpu.program import load
+from moe_hal.backends._gpu.projection import Projection, projections_of
+from moe_hal.backends._gpu.runtime import Gpu, Launch, Runtime
+from moe_hal.backends._gpu.sort import too_many_experts
+from moe_hal.backends._gpu.sorted_experts import SortedPipeline
+from moe_hal.plugin import ExpertsCall, Kernel, Runner, Tensor
+
+# Each chunk reads the weights again, so the cap is generous: DeepSeek-V3 takes 14,000 tokens at once.
+MAX_SCRATCH_BYTES = 2 << 30
+
+
+def _chunks(pipeline: Pipeline, tokens: int) -> tuple[int, int]:
+    """The largest even cut of a batch whose scratch fits the cap, and the bytes that its chunks need."""
+    size = tokens
+    while (needed := pipeline.scratch_bytes(size)) > MAX_SCRATCH_BYTES and size > 1:
+        size = ceil_div(size, ceil_div(needed, MAX_SCRATCH_BYTES))
+    return size, max(needed, pipeline.scratch_bytes(tokens % size)) if tokens % size else needed
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(launches_at: Callable[..., list[Launch]], *counts_and_addresses: int) -> list[Launch]:
+    """Launches hold nothing but these, and a framework's allocator hands a serving loop the same addresses again."""
+    return launches_at(*counts_and_addresses)
+
+
+def _weights_reader(
+    call: ExpertsCall, projections: tuple[Projection, ...]
+) -> tuple[list[str], Callable[..., list[Weights]]]:
+    """The fields of `call.weights` that are present, and a function of their addresses."""
+    names, parts = [], []
+    for prefix, linear in zip(("gate_up", "down"), call.weights.linears, strict=True):
+        names += [prefix if part == "data" else f"{prefix}_{part}" for part in linear.tensors()]
+        parts.append(list(linear.tensors()))
+
+    @functools.lru_cache(maxsize=256)  # layers of one shape share a plan
+    def weights_at(*addresses: int) -> list[Weights]:
+        remaining = iter(addresses)
+        found: list[dict[str | None, int]] = [{part: next(remaining) for part in own} for own in parts]
+        return [Weights(at["data"], projection.pack(at)) for projection, at in zip(projections, found, strict=True)]
+
+    return names, weights_at
+
+
+def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -> Runner:
+    fw, device, (up, down), top_k = call.fw, call.fw.device(call.x), projections_of(call), call.ids.shape[1]
+    source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None, gathered=True)
+    slots, factors = Flat(fw, call.ids), Flat(fw, call.routing_weights)
+    pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride))
+    load(gpu, pipeline.functions)
+    names, weights_at = _weights_reader(call, (up, down))
+    chunks = functools.lru_cache(maxsize=1024)(functools.partial(_chunks, pipeline))
+
+    def launches_at(tokens: int, out: int, scratch: int, x: int, ids: int, weights: int, *parts: int) -> list[Launch]:
+        launches, size, (up_weights, down_weights) = [], chunks(tokens)[0], weights_at(*parts)
+        for first in range(0, tokens, size):
+            operands = Operands(
+                x + first * source.stride_bytes,
+                slots.indices(ids + first * top_k * slots.item_size),
+                factors.floats(weights + first * top_k * factors.item_size),
+                up_weights,
+                down_weights,
+                out + first * source.width * source.item_size,
+                scratch,
+            )
+            launches += pipeline.launches(min(size, tokens - first), operands)
+        return launches
+
+    readers = [source.of, slots.of, factors.of]
+    readers += [
+        unchanged if name in ("gate_up", "down") else Flat(fw, getattr(call.weights, name)).of for name in names
+    ]
+    tensors_of = operator.attrgetter("x", "ids", "routing_weights", *(f"weights.{name}" for name in names))
+    copies = any(of is not unchanged for of in readers)
+    writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0
+    new_out, new_scratch = fw.row_allocator(source.width, source.dtype, call.x), fw.row_allocator(None, "uint8", call.x)
+    pointer, enqueue = fw.pointer, gpu.runtime.enqueue
+
+    def run(call: ExpertsCall) -> Tensor:
+        tensors, x = tensors_of(call), call.x
+        if copies:
+            tensors = tuple(of(tensor) for of, tensor in zip(readers, tensors, strict=True))
+        tokens = x.shape[0]
+        out, scratch = call.out if writes_out else new_out(tokens, x), new_scratch(chunks(tokens)[1], x)
+        launches = _remembered(launches_at, tokens, pointer(out), pointer(scratch), *map(pointer, tensors))
+        enqueue(gpu, fw.stream(device), launches)
+        return out
+
+    return run
+
+
+def gemv_kernel(runtime: Runtime, engine_for: Callable[[Projection], gemv.GemvEngine]) -> Kernel:
+    def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
+        if call.batch_invariant:
+            return "it sums in another order than the kernels for larger batches"
+        up, down = (
+            gemv.sorting_is_faster(projection, *call.ids.shape) or engine_for(projection).objection(gpu, projection)
+            for projection in projections_of(call)
+        )
+        return up or down
+
+    def token_range(call: ExpertsCall) -> range:
+        tokens = call.x.shape[0]
+        return range(tokens, tokens + 1) if tokens <= gemv.MAX_TOKENS else side_of(gemv.MAX_TOKENS, tokens)
+
+    prepare = functools.partial(_prepare, functools.partial(gemv.GemvPipeline, engine_for))
+    return gpu_kernel(runtime, "experts", "gemv", prepare, objection, token_range, tuple(FORMATS))
+
+
+def sorted_kernel(runtime: Runtime, engine: GemmEngine) -> Kernel:
+    def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
+        up, down = projections_of(call)
+        return too_many_experts(up.experts) or engine.objection(gpu, up) or engine.objection(gpu, down)
+
+    def token_range(call: ExpertsCall) -> range:
+        in_reach = side_of(most_gathered_rows(call.fw, call.x), call.x.shape[0])
+        return overlap(in_reach, engine.tier_of(projections_of(call)[0], *call.ids.shape)[1])
+
+    prepare = functools.partial(_prepare, functools.partial(SortedPipeline, engine))
+    return gpu_kernel(runtime, "experts", engine.name, prepare, objection, token_range, engine.formats)

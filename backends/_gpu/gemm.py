@@ -1,0 +1,102 @@
+"""What a grouped GEMM offers to the ops that launch it, and the portable one, which uses no matrix cores."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moe_hal.backends._gpu import params, rows
+from moe_hal.backends._gpu.formats import WITHOUT_FP8
+from moe_hal.backends._gpu.operands import ANY_COUNT, ceil_div
+from moe_hal.backends._gpu.program import Constants, Function
+from moe_hal.backends._gpu.projection import Projection
+from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
+from moe_hal.backends._gpu.sort import most_tiles
+from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
+
+
+class GemmProblem(NamedTuple):
+    """What a GEMM is compiled for. A layer's second GEMM `follows` its first, and shares its schedule."""
+
+    gpu: Gpu
+    projection: Projection
+    tier: int  # see `GemmEngine.tiers`
+    slots_per_input: int = 1
+    follows: Gemm | None = None
+
+    def constants(self) -> Constants:
+        role = {"SLOTS_PER_INPUT": self.slots_per_input, "SECOND": self.follows is not None}
+        return {**self.projection.constants(), **role}
+
+
+class Gemm:
+    """A kernel with a block for each job. A job is up to `tile_rows` rows by `tile_outputs` outputs."""
+
+    def __init__(self, problem: GemmProblem, function: Function, tile_rows: int, tile_outputs: int) -> None:
+        self.gpu, self.projection, self.slots_per_input = problem.gpu, problem.projection, problem.slots_per_input
+        self.function, self.tile_rows = function, tile_rows
+        self.weight_tiles = ceil_div(self.projection.outputs, tile_outputs)
+
+    def launch(self, count: int, argument: bytes, *, weights: int, input: int, input_row_bytes: int) -> Launch:
+        """For up to `count` sorted rows. `argument` is a `GemmParams`, and the keywords repeat some of its fields."""
+        jobs = most_tiles(count, self.projection.experts, self.tile_rows) * self.weight_tiles
+        return self.function.handle, jobs, argument
+
+
+class StagedInput(NamedTuple):
+    """A copy of a GEMM's input in the form that its weights need, and the kernel that makes it."""
+
+    kernel: rows.RowKernel
+    row_bytes: int
+    scale_bytes: int  # of a row
+
+
+def operand_bytes(projection: Projection) -> tuple[int, int]:
+    """Of one input row as a GEMM reads it, and of its scales."""
+    if projection.fp8:
+        return projection.inputs, 4 * ceil_div(projection.inputs, FP8_BLOCK)
+    return projection.inputs * ITEM_SIZE[projection.dtype], 0
+
+
+def staged_input(gemm: Gemm, weighted_copies: int = 0) -> StagedInput | None:
+    """None if the GEMM reads the caller's rows as they are."""
+    p = gemm.projection
+    if not p.fp8:
+        return None
+    return StagedInput(
+        rows.quantize(gemm.gpu, p.dtype, p.inputs, p.power_of_two_scales, weighted_copies), *operand_bytes(p)
+    )
+
+
+@dataclass(frozen=True)
+class GemmEngine:
+    """One way to multiply.
+
+    Attributes:
+        tiers: The rows per expert up to which each tile but the last is used. Each is at least twice the one before,
+            so that `warmup` meets them all. Both projections of a layer get the same tiers and `tile_rows`.
+    """
+
+    name: str
+    formats: tuple[str, ...]
+    objection: Callable[[Gpu, Projection], str | None]
+    tiers: Callable[[Projection], tuple[int, ...]]
+    plan: Callable[[GemmProblem], Gemm]
+
+    def tier_of(self, projection: Projection, tokens: int, top_k: int = 1) -> tuple[int, range]:
+        """The tier for this many tokens, and all the counts that share it."""
+        limits = [rows * projection.experts // top_k for rows in self.tiers(projection)]
+        tier, ends = bisect.bisect_left(limits, tokens), [0, *limits, ANY_COUNT.stop]
+        return tier, range(ends[tier] + 1, ends[tier + 1] + 1)
+
+
+def _plan_simt(problem: GemmProblem) -> Gemm:
+    tile_rows = (16, 64)[problem.tier]
+    constants, headers = {**problem.constants(), "TILE_ROWS": tile_rows}, problem.projection.headers()
+    function = Function(problem.gpu, "gemm_simt.cu:gemm", params.GEMM, constants, Geometry(256), headers)
+    return Gemm(problem, function, tile_rows, 128)
+
+
+SIMT = GemmEngine("simt", WITHOUT_FP8, lambda gpu, projection: None, lambda projection: (16,), _plan_simt)

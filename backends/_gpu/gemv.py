@@ -1,0 +1,105 @@
+"""The expert layer for the smallest batches: two matrix-vector launches, with no sort and no combine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from moe_hal.backends._gpu import params
+from moe_hal.backends._gpu.operands import ceil_div
+from moe_hal.backends._gpu.pipeline import Operands, Problem
+from moe_hal.backends._gpu.program import Constants, Function
+from moe_hal.backends._gpu.projection import Projection
+from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
+from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
+
+MAX_TOKENS = 4
+# Each slot reads its expert's weights for itself. Past this many repeated bytes, sorting is cheaper.
+_MAX_REPEATED_BYTES = 12 << 20
+
+
+class GemvProblem(NamedTuple):
+    """One of the two launches. It makes `sums` result rows, each from `slots` slots."""
+
+    gpu: Gpu
+    projection: Projection
+    top_k: int
+    slots: int
+    sums: int
+
+    def constants(self) -> Constants:
+        return {**self.projection.constants(), "TOP_K": self.top_k}
+
+
+class Gemv(NamedTuple):
+    """`argument` takes a `GemvParams` and the weights' address, and adds whatever else the kernel needs."""
+
+    function: Function
+    blocks: int
+    argument: Callable[[bytes, int], bytes] = lambda gemv, weights: gemv
+
+    def launch(self, gemv: bytes, weights: int) -> Launch:
+        return self.function.handle, self.blocks, self.argument(gemv, weights)
+
+
+class GemvEngine(NamedTuple):
+    objection: Callable[[Gpu, Projection], str | None]
+    plan: Callable[[GemvProblem], Gemv]
+
+
+def sorting_is_faster(projection: Projection, tokens: int, top_k: int) -> str | None:
+    if tokens > MAX_TOKENS:
+        return f"with more than {MAX_TOKENS} tokens, sorting them by expert is faster"
+    expert_bytes = 3 * projection.channels * projection.inputs * projection.item_size
+    repeats = tokens * (tokens - 1) / 2 * top_k**2 / projection.experts
+    if repeats * expert_bytes > _MAX_REPEATED_BYTES:
+        return f"with {tokens} tokens, sorting them by expert is faster"
+    return None
+
+
+def _objection_to_rows(gpu: Gpu, projection: Projection) -> str | None:
+    if projection.fp8 and (gpu.capability < 89 or projection.inputs % FP8_BLOCK):
+        return f"for FP8 it needs sm_89 and sizes that are multiples of {FP8_BLOCK}"
+    return projection.objection_to_vectors()
+
+
+def _plan_rows(problem: GemvProblem) -> Gemv:
+    projection = problem.projection
+    vectors = problem.slots * projection.inputs * projection.item_size // 16
+    # The block size that leaves the fewest threads idle in the last pass.
+    sizes = (128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)
+    threads, loads = min(sizes, key=lambda size: -vectors % size), 16
+    rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
+    constants = {
+        **problem.constants(),
+        "THREADS": threads,
+        "LOADS": loads,
+        "ROWS": rows,
+        "BLOCKS_PER_SM": 512 // threads,
+    }
+    geometry = Geometry(threads, grid_y=problem.sums)
+    function = Function(problem.gpu, "gemv_rows.cu:gemv", params.GEMV, constants, geometry, projection.headers())
+    return Gemv(function, ceil_div(projection.outputs, rows))
+
+
+BY_ROWS = GemvEngine(_objection_to_rows, _plan_rows)
+
+
+class GemvPipeline:
+    """It serves only the count that it is built for."""
+
+    def __init__(self, engine_for: Callable[[Projection], GemvEngine], problem: Problem) -> None:
+        gpu, up, down, tokens, top_k, _ = self.problem = problem
+        self.up = engine_for(up).plan(GemvProblem(gpu, up, top_k, slots=1, sums=tokens * top_k))
+        self.down = engine_for(down).plan(GemvProblem(gpu, down, top_k, slots=top_k, sums=tokens))
+        self.functions: Sequence[Function] = [self.up.function, self.down.function]
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return tokens * self.problem.top_k * self.problem.down.inputs * ITEM_SIZE[self.problem.down.dtype]
+
+    def launches(self, tokens: int, operands: Operands) -> list[Launch]:
+        x, ids, weights, up, down, out, h = operands
+        pack, x_stride, h_stride = params.GEMV.pack, self.problem.x_stride, self.problem.down.inputs
+        first = pack(linear=up.linear, input=x, input_stride=x_stride, ids=ids, routing_weights=weights, output=h)
+        second = pack(linear=down.linear, input=h, input_stride=h_stride, ids=ids, routing_weights=weights, output=out)
+        return [self.up.launch(first, up.address), self.down.launch(second, down.address)]

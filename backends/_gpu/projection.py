@@ -1,0 +1,162 @@
+"""One stack of expert matrices with its epilogue, as csrc/gpu/linear.cuh sees it. It holds no tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from moe_hal.backends._gpu import params
+from moe_hal.backends._gpu.formats import FORMATS, DeviceFormat
+from moe_hal.backends._gpu.operands import ceil_div
+from moe_hal.backends._gpu.program import Constants
+from moe_hal.backends._gpu.rows import activation_constants
+from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE, Activation, ExpertsCall, Framework, GroupedGemmCall, Linear, Tensor
+
+_AXES = ("EXPERT", "OUTPUT", "INPUT")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Strides decide how the weights are read, not the layout's name, so a transposed view is as good as a copy."""
+
+    dtype: str
+    format: DeviceFormat
+    part_dtypes: Mapping[str, str]  # of the `Linear`'s tensors
+    sizes: tuple[int, int, int]  # experts, outputs, inputs
+    strides: tuple[int, int, int]
+    block_scale_strides: tuple[int, int, int]
+    output_scale_strides: tuple[int, int]
+    starts_aligned: bool
+    power_of_two_scales: bool
+    activation: Activation | None = None
+    interleaved: bool = False
+    weight_at: str = "output"
+
+    @property
+    def experts(self) -> int:
+        return self.sizes[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.sizes[1]
+
+    @property
+    def inputs(self) -> int:
+        return self.sizes[2]
+
+    @property
+    def first(self) -> bool:
+        """Of a layer's two."""
+        return self.activation is not None
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
+
+    @property
+    def channels(self) -> int:
+        return self.outputs // 2 if self.gated else self.outputs
+
+    @property
+    def item_size(self) -> int:
+        return ITEM_SIZE[self.part_dtypes["data"]]
+
+    @property
+    def fp8(self) -> bool:
+        return self.format.header == "fp8"
+
+    @property
+    def int8(self) -> bool:
+        return self.format.header == "int8"
+
+    @property
+    def preweighted(self) -> bool:
+        """Whether the input is weighted before it is quantised. Unless scales are powers of two, after is the same."""
+        return self.first and self.weight_at == "input" and self.power_of_two_scales
+
+    @property
+    def transposed(self) -> bool:
+        return self.strides[2] != 1
+
+    @property
+    def row_stride(self) -> int:
+        """Along whichever of outputs and inputs is not contiguous."""
+        return self.strides[2 if self.transposed else 1]
+
+    def objection_to_vectors(self) -> str | None:
+        """Why the weights cannot be read in aligned runs of 16 bytes."""
+        vector = 16 // self.item_size
+        if self.inputs % vector or self.channels % vector:
+            return f"the sizes {self.inputs} and {self.channels} are not both multiples of {vector}"
+        steps = (self.strides[0], self.row_stride)
+        if 1 not in self.strides[1:] or not self.starts_aligned or any(step % vector or step <= 0 for step in steps):
+            return "the weights' rows are not contiguous and aligned to 16 bytes"
+        return None
+
+    def constants(self) -> Constants:
+        def by_axis(pattern: str, values: tuple[int, ...]) -> Constants:
+            return {pattern.format(axis): value for axis, value in zip(_AXES, values, strict=False)}
+
+        return {
+            "T": self.dtype,
+            "W": self.part_dtypes["data"],
+            **by_axis("{}S", self.sizes),
+            **by_axis("{}_STRIDE", self.strides),
+            "HAS_BLOCK_SCALES": self.format.block_scales is not None,
+            **by_axis("BLOCK_SCALE_{}_STRIDE", self.block_scale_strides),
+            "HAS_OUTPUT_SCALES": self.format.output_scales is not None,
+            "OutputScale": self.part_dtypes.get(self.format.output_scales or "", "float32"),
+            **by_axis("OUTPUT_SCALE_{}_STRIDE", self.output_scale_strides),
+            **activation_constants(self.activation),
+            "HAS_BIAS": "bias" in self.part_dtypes,
+            "INTERLEAVED": self.interleaved,
+            "WEIGHT_AT": f"WeightAt::{self.weight_at}",
+            "PREWEIGHTED": self.preweighted,
+            "POWER_OF_TWO_SCALES": self.power_of_two_scales,
+        }
+
+    def headers(self) -> dict[str, str]:
+        return {"format.cuh": f'#include "formats/{self.format.header}.cuh"\n'}
+
+    def pack(self, addresses: Mapping[str | None, int]) -> bytes:
+        """The `Linear` of params.h, from the address of each part. All but the data are contiguous."""
+        bias_dtype = params.FLOAT_DTYPES[self.part_dtypes.get("bias", "float32")]
+        return params.LINEAR.pack(
+            data=addresses["data"],
+            scales=addresses.get(self.format.block_scales, 0),
+            output_scales=addresses.get(self.format.output_scales, 0),
+            biases=params.FLOATS.pack(data=addresses.get("bias", 0), dtype=bias_dtype),
+        )
+
+
+def _describe(fw: Framework, x: Tensor, linear: Linear, power_of_two_scales: bool) -> Projection:
+    def by_output(first: int, second: int, third: int) -> tuple[int, int, int]:
+        return (first, second, third) if linear.layout == "out_in" else (first, third, second)
+
+    format, parts = FORMATS[linear.format.name], linear.tensors()
+    block_rows, block_columns = (ceil_div(size, FP8_BLOCK) for size in linear.data.shape[1:])
+    per_output = format.output_scales is not None and len(parts[format.output_scales].shape) == 2
+    return Projection(
+        dtype=fw.dtype(x),
+        format=format,
+        part_dtypes={name: fw.dtype(tensor) for name, tensor in parts.items()},
+        sizes=(linear.experts, linear.outputs, linear.inputs),
+        strides=by_output(*fw.strides(linear.data)),
+        block_scale_strides=by_output(block_rows * block_columns, block_columns, 1),
+        output_scale_strides=(linear.outputs, 1) if per_output else (1, 0),
+        starts_aligned=fw.pointer(linear.data) % 16 == 0,
+        power_of_two_scales=power_of_two_scales,
+    )
+
+
+def projection_of(call: GroupedGemmCall) -> Projection:
+    return _describe(call.fw, call.rows, call.linear, call.power_of_two_scales)
+
+
+def projections_of(call: ExpertsCall) -> tuple[Projection, Projection]:
+    w = call.weights
+    up, down = (_describe(call.fw, call.x, linear, w.power_of_two_scales) for linear in w.linears)
+    return (
+        replace(up, activation=call.activation, interleaved=w.interleaved, weight_at=call.weight_at),
+        replace(down, weight_at=call.weight_at),
+    )

@@ -1,0 +1,134 @@
+"""The expert layer for batches: sort, first GEMM with a gather and the activation, second GEMM, combine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moe_hal.backends._gpu import params, rows
+from moe_hal.backends._gpu.gemm import GemmEngine, GemmProblem, operand_bytes, staged_input
+from moe_hal.backends._gpu.operands import lay_out, vector_width
+from moe_hal.backends._gpu.pipeline import Operands, Problem
+from moe_hal.backends._gpu.program import Function
+from moe_hal.backends._gpu.runtime import Launch
+from moe_hal.backends._gpu.sort import Sort, schedule_bytes
+from moe_hal.plugin import ITEM_SIZE
+
+
+class _Layout(NamedTuple):
+    """The scratch of one batch size. It starts with y, a row for each slot, and h is the first GEMM's result."""
+
+    size: int
+    h_at: int
+    h_scales_at: int
+    # What the combine does not read borrows the result's memory if it fits, since that is written last.
+    early_at: int | None
+    early: list[int]  # offsets from there
+
+
+class SortedPipeline:
+    def __init__(self, engine: GemmEngine, problem: Problem) -> None:
+        gpu, up, down, tokens, top_k, _ = self.problem = problem
+        tier, item = engine.tier_of(up, tokens, top_k)[0], ITEM_SIZE[up.dtype]
+        self.x_copies = top_k if up.preweighted else 1
+        self.up = engine.plan(GemmProblem(gpu, up, tier, slots_per_input=top_k // self.x_copies))
+        self.down = engine.plan(GemmProblem(gpu, down, tier, follows=self.up))
+        assert self.up.tile_rows == self.down.tile_rows
+        self.staged = staged_input(self.up, top_k if up.preweighted else 0)
+        self.sort = Sort(gpu, up.experts, tile_rows=self.up.tile_rows)
+        self.vector, self.weigh_last = vector_width(item, up.inputs), up.weight_at == "output"
+        self.combine = rows.unpermute(gpu, up.dtype, up.inputs, self.vector, top_k, self.weigh_last, by_slot=True)
+        self.functions: Sequence[Function] = [
+            *([self.staged.kernel] if self.staged else []),
+            *(*self.sort.functions, self.up.function, self.down.function, self.combine),
+        ]
+        self.y_row_bytes, (self.h_row_bytes, self.h_scale_bytes) = up.inputs * item, operand_bytes(down)
+        self.x_row_bytes = self.staged.row_bytes if self.staged else problem.x_stride * item
+        self._layout = functools.lru_cache(maxsize=8)(self._lay_out)
+
+    def _lay_out(self, tokens: int) -> _Layout:
+        slots, staged, x_rows = tokens * self.problem.top_k, self.staged, tokens * self.x_copies
+        *early, early_size = lay_out(
+            schedule_bytes(slots, self.sort.experts, self.up.tile_rows),
+            self.sort.counts_bytes(slots),
+            4 * slots,
+            0 if self.weigh_last else 4 * slots,
+            x_rows * staged.row_bytes if staged else 0,
+            x_rows * staged.scale_bytes if staged else 0,
+        )
+        borrows = self.vector > 1 and early_size <= tokens * self.y_row_bytes
+        _, h_at, h_scales_at, early_at, size = lay_out(
+            slots * self.y_row_bytes, slots * self.h_row_bytes, slots * self.h_scale_bytes, 0 if borrows else early_size
+        )
+        return _Layout(size, h_at, h_scales_at, None if borrows else early_at, early)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return self._layout(tokens).size
+
+    def launches(self, tokens: int, operands: Operands) -> list[Launch]:
+        x, ids, routing_weights, up, down, out, y = operands
+        slots, layout = tokens * self.problem.top_k, self._layout(tokens)
+        h, h_scales = y + layout.h_at, y + layout.h_scales_at
+        early = out if layout.early_at is None else y + layout.early_at
+        schedule, counts, slot_of_row, row_weights, x_copy, x_scales = [early + at for at in layout.early]
+
+        launches = []
+        if self.staged:
+            x_rows = tokens * self.x_copies
+            staging = params.STAGE_INPUT.pack(
+                x=x,
+                x_stride=self.problem.x_stride,
+                weights=routing_weights,
+                out=x_copy,
+                scales=x_scales,
+                row_count=x_rows,
+            )
+            launches.append(self.staged.kernel.launch(x_rows, staging))
+            x = x_copy
+        launches += self.sort.launches(
+            slots,
+            ids,
+            block_counts=counts,
+            slot_of_row=slot_of_row,
+            weights=routing_weights,
+            row_weights=0 if self.weigh_last else row_weights,
+            schedule=schedule,
+        )
+        first = params.GEMM.pack(
+            linear=up.linear,
+            input=x,
+            input_scales=x_scales,
+            slot_of_row=slot_of_row,
+            row_weights=row_weights,
+            schedule=schedule,
+            output=h,
+            output_scales=h_scales,
+            input_row_bytes=self.x_row_bytes,
+        )
+        second = params.GEMM.pack(
+            linear=down.linear,
+            input=h,
+            input_scales=h_scales,
+            slot_of_row=slot_of_row,
+            schedule=schedule,
+            output=y,
+            input_row_bytes=self.h_row_bytes,
+        )
+        combining = params.UNPERMUTE.pack(
+            rows=y,
+            row_stride=self.problem.up.inputs,
+            indices=ids,
+            weights=routing_weights,
+            out=out,
+            index_limit=self.sort.experts,
+            tokens=tokens,
+            # Discarding rows that fit in L2 measured up to 3% faster, and slower for larger batches.
+            discard=slots * self.y_row_bytes <= 0.8 * self.problem.gpu.l2_bytes and y % 128 == 0,
+        )
+        return [
+            *launches,
+            self.up.launch(slots, first, weights=up.address, input=x, input_row_bytes=self.x_row_bytes),
+            self.down.launch(slots, second, weights=down.address, input=h, input_row_bytes=self.h_row_bytes),
+            self.combine.launch(tokens, combining),
+        ]

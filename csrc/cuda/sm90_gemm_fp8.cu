@@ -1,0 +1,147 @@
+// The Hopper GEMM for FP8 with many tokens an expert. It has sm90_gemm.cu's stages and gives its bits, but the
+// operands are not swapped: a warpgroup multiplies 64 tokens by all 256 weight rows, in two halves.
+//
+// With tokens as columns, a thread reads 32 token scales from shared memory for every product, which starves
+// the tensor cores of their operands. With tokens as rows it reads two.
+#include "sm90_pipeline.cuh"
+#include "wgmma.cuh"
+
+static_assert(FP8 && !TRANSPOSED && WARPGROUPS == 2 && K_BLOCKS == 1 && TILE_ROWS == 128);
+static_assert(!GATED || (IN_HALVES && CHANNELS % FP8_BLOCK == 0), "a half has one weight scale");
+
+// Sum 4j + 2h + c of a half belongs to token coord.row(h) of the warpgroup's, and to output 8j + coord.column() + c.
+using Sums = float[2][64];
+
+INLINE void multiply(const ThreadCoord& coord, StageRing& ring, Sums& sums) {
+  UNROLL for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.0f;
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    float of_tokens[2], of_weights[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      of_tokens[i] = load_shared_float(ring.token_scales(0) + 4 * (64 * coord.warpgroup + coord.row(i)));
+      of_weights[i] = load_shared_float(ring.weight_scale(0, ThreadCoord{GATED ? 0 : i}, GATED ? i : 0));
+    }
+    fence_async_proxy();
+    const u64 weights = matrix_descriptor(ring.stage());
+    const u64 tokens = matrix_descriptor(atom_address(ring.stage(), 0) + coord.warpgroup * BLOCK_BYTES);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float partial[64];
+      wgmma_begin();
+      UNROLL for (int k = 0; k < 4; ++k)  // a descriptor counts in 16 bytes, and an instruction takes 32
+        wgmma<128>(partial, tokens + 2 * k, weights + half * 2 * BLOCK_BYTES / 16 + 2 * k, k > 0);
+      wgmma_commit();
+      const float scale[] = {of_tokens[0] * of_weights[half], of_tokens[1] * of_weights[half]};
+      wgmma_wait<0>();
+      pin_registers<64>(partial);
+      if (half == 1) ring.release();
+      UNROLL for (int i = 0; i < 64; ++i) sums[half][i] = fmaf(partial[i], scale[i / 2 % 2], sums[half][i]);
+      pin_registers<64>(sums[half]);
+    }
+  }
+}
+
+// For a warpgroup that the job has no tokens for.
+INLINE void pass_over(StageRing& ring) {
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    ring.release();
+  }
+}
+
+constexpr int LINE_PITCH = 128 + 16, LINES_BYTES = 16 * LINE_PITCH;  // the padding avoids bank conflicts
+static_assert(EPILOGUE_AT + CONSUMER_WARPS * LINES_BYTES <= SHARED_BYTES);
+
+// Finishes a warp's 16 tokens. Warps share nothing here, so none waits for another.
+class Epilogue {
+  using Result = Either<GATED, e4m3, T>::type;
+  const GemmParams& p;
+  const Job& job;
+  const ThreadCoord& coord;
+  const OutputRows<4, 4> rows;
+
+  INLINE int token(int row) const { return 64 * coord.warpgroup + row; }
+  INLINE int stored_token(int i) const { return token(16 * coord.warp + 4 * i + coord.lane / 8); }
+
+  INLINE float product(const Sums& sums, int half, int h, int i, float routing_weight) const {
+    const int column = i / 2 * 8 + coord.column() + i % 2;
+    const int output = GATED ? output_of(job.weight_tile * 128 + column, half)
+                             : min(job.weight_tile * 256 + half * 128 + column, OUTPUTS - 1);
+    return finish_product(sums[half][i / 2 * 4 + 2 * h + i % 2], bias_of(p.linear, job.expert, output), routing_weight);
+  }
+
+  // Stores 128 bytes of each token's result. words[h][i] is the thread's quarter of the i-th 16 of them.
+  INLINE void store_lines(const u32 (&words)[2][8], int first_channel) const {
+    const u32 lines = shared_at(EPILOGUE_AT) + (coord.warpgroup * 4 + coord.warp) * LINES_BYTES;
+    __syncwarp();
+    UNROLL for (int i = 0; i < 8; i += 2)
+      store_matrices<false>(lines + coord.lane % 16 * LINE_PITCH + (i + coord.lane / 16) * 16, words[0][i], words[1][i],
+                            words[0][i + 1], words[1][i + 1]);
+    __syncwarp();
+    const int channel = first_channel + coord.lane % 8 * (16 / sizeof(Result));
+    uint4 v[4];
+    UNROLL for (int i = 0; i < 4; ++i)
+      v[i] = load_shared_vector(lines + (4 * i + coord.lane / 8) * LINE_PITCH + coord.lane % 8 * 16);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      // A word of FP8 holds two pairs of channels, which belong eight apart.
+      if constexpr (GATED)
+        v[i] = {__byte_perm(v[i].x, v[i].y, 0x5410), __byte_perm(v[i].z, v[i].w, 0x5410),
+                __byte_perm(v[i].x, v[i].y, 0x7632), __byte_perm(v[i].z, v[i].w, 0x7632)};
+      store_if((Result*)p.output + i64(rows[i]) * CHANNELS + channel,
+               stored_token(i) < job.rows && (OUTPUTS % 256 == 0 || channel < CHANNELS), v[i]);
+    }
+  }
+
+  INLINE void store_gated(const Sums& sums) const {
+    u32 words[2][8];
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const i64 row = job.first_row + min(token(coord.row(h)), job.rows - 1);
+      const float weight = NEEDS_ROUTING_WEIGHT ? p.row_weights[row] : 1.0f;
+      const auto activated = [&](int i) {
+        return finish_activation(product(sums, 0, h, i, weight), product(sums, 1, h, i, weight), weight);
+      };
+      float rounded[32];
+      UNROLL for (int i = 0; i < 32; i += 2) {
+        const float2 pair = unpack_pair<T>(pack_pair<T>(activated(i), activated(i + 1)));
+        rounded[i] = pair.x, rounded[i + 1] = pair.y;
+      }
+      const float scale = quantize_block(rounded, words[h]);
+      store_if(p.output_scales + row * (CHANNELS / FP8_BLOCK) + job.weight_tile,
+               coord.column() == 0 && token(coord.row(h)) < job.rows, scale);
+    }
+    store_lines(words, job.weight_tile * 128);
+  }
+
+  INLINE void store_plain(const Sums& sums) const {
+    UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+      u32 words[2][8];
+      UNROLL for (int j = 0; j < 16; ++j) {
+        const int half = quarter / 2, h = j % 2, i = quarter % 2 * 16 + j / 2 * 2;
+        words[h][j / 2] = pack_pair<T>(product(sums, half, h, i, 1.0f), product(sums, half, h, i + 1, 1.0f));
+      }
+      store_lines(words, job.weight_tile * 256 + quarter * 64);
+    }
+  }
+
+ public:
+  INLINE Epilogue(const GemmParams& p, const Job& job, const ThreadCoord& coord)
+      : p(p), job(job), coord(coord), rows(p, job, stored_token(0)) {}
+
+  INLINE void store(const Sums& sums) const {
+    if (token(16 * coord.warp) >= job.rows) return;
+    if constexpr (GATED) store_gated(sums);
+    else store_plain(sums);
+  }
+};
+
+extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm(const __grid_constant__ Params params) {
+  const GemmParams& p = params.gemm;
+  produce_and_consume(params, [&](const ThreadCoord& coord) {
+    consume_each_job(p, coord, [&](const Job& job, StageRing& ring) {
+      if (64 * coord.warpgroup >= job.rows) return pass_over(ring);
+      const Epilogue epilogue(p, job, coord);
+      Sums sums;
+      multiply(coord, ring, sums);
+      epilogue.store(sums);
+    });
+  });
+}

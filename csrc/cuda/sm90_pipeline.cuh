@@ -1,0 +1,267 @@
+// The frame of the Hopper GEMMs, and their producer half: one warp claims jobs and loads weights by TMA, and the
+// rest of its warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
+//
+// Config: GATHER (tokens come by cp.async, not TMA), LATE_TILES and SIGNALS (see GemmDependency), SHARED_BYTES.
+#pragma once
+#include "gemm_tile.cuh"
+
+using Params = Sm90GemmParams;
+
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
+constexpr int JOB_SLOTS = 2;
+constexpr int DEPENDENCY_BARRIER = 3, TURN_BARRIER = 5;  // one of each per warpgroup; the epilogue has 1 and 2
+constexpr int K_BLOCK_SCALE_BYTES = FP8 ? (TILE_ROWS + 16) * 4 : 0;  // the tokens', then the weights'
+static_assert(GATHER || !FP8, "token scales come with the gather");
+
+constexpr int SCALES_AT = STAGES * STAGE_BYTES, JOBS_AT = SCALES_AT + STAGES * K_BLOCKS * K_BLOCK_SCALE_BYTES;
+constexpr int STAGE_BARRIERS_AT = JOBS_AT + JOB_SLOTS * sizeof(Job), JOB_BARRIERS_AT = STAGE_BARRIERS_AT + 16 * STAGES;
+constexpr int EPILOGUE_AT = ceil_div(JOB_BARRIERS_AT + 16 * JOB_SLOTS, 128) * 128;  // the rest is the consumers'
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+INLINE u32 shared_at(int offset) { return shared_address(shared_memory) + offset; }
+
+// One party's position in a ring whose slots each have a "full" and an "empty" barrier.
+template <int SLOTS, int BARRIERS_AT> struct Ring {
+  int slot = 0;
+  u32 lap = 0;
+
+  INLINE static void init(int fillers, int drainers) {
+    for (Ring ring; ring.lap == 0; ring.advance()) {
+      barrier_init(ring.full(), fillers);
+      barrier_init(ring.empty(), drainers);
+    }
+  }
+  INLINE u32 full() const { return shared_at(BARRIERS_AT + 16 * slot); }
+  INLINE u32 empty() const { return full() + 8; }
+  INLINE void wait_until_full() const { barrier_wait(full(), lap); }
+  INLINE void wait_until_empty() const { barrier_wait(empty(), lap ^ 1); }
+  // For a whole warp that has finished reading the slot.
+  INLINE void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier_arrive(empty());
+  }
+  INLINE void advance() {
+    if (++slot == SLOTS) slot = 0, lap ^= 1;
+  }
+};
+
+struct StageRing : Ring<STAGES, STAGE_BARRIERS_AT> {
+  INLINE u32 stage() const { return shared_at(slot * STAGE_BYTES); }
+  INLINE u32 token_scales(int k_block) const {
+    return shared_at(SCALES_AT + (slot * K_BLOCKS + k_block) * K_BLOCK_SCALE_BYTES);
+  }
+  // One for each warp's 16 rows of each block, which never straddle two scales.
+  INLINE u32 weight_scale(int k_block, const ThreadCoord& coord, int block) const {
+    return token_scales(k_block) + 4 * (TILE_ROWS + (coord.warpgroup * 2 + block) * 4 + coord.warp);
+  }
+};
+
+struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
+  INLINE Job& entry() const { return ((Job*)(shared_memory + JOBS_AT))[slot]; }
+
+  INLINE void put(const Job& job) {
+    wait_until_empty();
+    entry() = job;
+    barrier_arrive(full());
+    advance();
+  }
+  INLINE Job take() {
+    wait_until_full();
+    Job job = entry();
+    // Shows the compiler that branches on these are uniform, so it keeps descriptors in uniform registers.
+    job.rows = __shfl_sync(ALL_LANES, job.rows, 0);
+    job.late = __any_sync(ALL_LANES, job.late);
+    release();
+    advance();
+    return job;
+  }
+};
+
+INLINE void init_rings() {
+  StageRing::init(1 + (GATHER ? TOKEN_WARPS * 32 : 1), CONSUMER_WARPS);
+  JobRing::init(1, CONSUMER_WARPS + TOKEN_WARPS);
+  fence_async_proxy();
+}
+
+// Lets the second GEMM start on the SMs that the first has left, while the first's last jobs still run. The
+// late tile groups hold about one round of those jobs. Each of the first GEMM's SIGNALS warpgroups reports once that
+// it is past the early tile groups. The second GEMM starts only when all of the first's blocks are running, so its
+// wait for those reports always ends.
+struct GemmDependency {
+  bool early_groups_done = false;
+
+  // By a consumer warpgroup, before each job and after the last.
+  INLINE void report(const GemmParams& p, const Job& next, const ThreadCoord& coord) {
+    if (SECOND || SIGNALS == 0 || early_groups_done || !(next.late || next.rows == 0)) return;
+    early_groups_done = true;
+    sync_threads_at(DEPENDENCY_BARRIER + coord.warpgroup, 128);
+    if (coord.warp == 0 && coord.lane == 0) increment_releasing(&p.schedule->early_done);
+  }
+
+  // By a token loader, likewise. Consumers store nothing until tokens arrive, so this wait covers them too.
+  INLINE void wait_for_input(const GemmParams& p, const Job& next) {
+    if (!SECOND || SIGNALS == 0 || next.late || next.rows == 0) return wait_for_previous_kernel();
+    if (early_groups_done) return;
+    while (load_acquiring(&p.schedule->early_done) != SIGNALS) __nanosleep(100);
+    fence_async_proxy_global();
+    early_groups_done = true;
+  }
+};
+
+// Gives `visit` each weight box of a step: its offset in the stage, and its three coordinates.
+template <class Visit> INLINE void for_each_weight_box(const Job& job, int step, Visit visit) {
+  UNROLL for (int i = 0; i < 2 * WARPGROUPS * K_BLOCKS; ++i) {
+    const int k_block = i % K_BLOCKS, warpgroup = i / K_BLOCKS % WARPGROUPS, block = i / K_BLOCKS / WARPGROUPS;
+    const int input = (step * K_BLOCKS + k_block) * BLOCK_K, output = first_output(job, warpgroup, block);
+    visit(block_address(0, k_block, warpgroup, block), TRANSPOSED ? output : input, TRANSPOSED ? input : output,
+          job.expert);
+  }
+}
+
+// Memory is idle while the sort runs. The first experts are likely to be in use, so their weights start for L2.
+INLINE void prefetch_likely_weights(const Params& p) {
+  const Job guess = {0, 0, int(blockIdx.x % WEIGHT_TILES), short(blockIdx.x / WEIGHT_TILES)};
+  NO_UNROLL for (int step = 0; step < min(p.prefetch_steps, STEPS); ++step)
+    for_each_weight_box(guess, step, [&](u32, int c0, int c1, int c2) { tma_prefetch(p.weight_map, c0, c1, c2); });
+}
+
+// One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
+INLINE void load_weights(const Params& p) {
+  tma_prefetch_map(p.weight_map);
+  // The second GEMM's schedule and weights are ready before the first GEMM ends.
+  if constexpr (!SECOND) {
+    prefetch_likely_weights(p);
+    wait_for_previous_kernel();
+  }
+  let_next_kernel_start();
+
+  Schedule* schedule = p.gemm.schedule;
+  constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
+  const auto claim = [&] { return fetch_and_increment(&schedule->claimed[SECOND]); };
+  const int tiles = schedule->tiles;
+  JobRing jobs;
+  StageRing ring;
+  for (u32 claimed = blockIdx.x - gridDim.x;;) {  // the first round's jobs need no claim
+    const Job job = find_job<TILE_ROWS, ROW_STEP, WEIGHT_TILES, LATE_TILES>(schedule, tiles, gridDim.x + claimed);
+    jobs.put(job);
+    if (job.rows == 0) return;
+    const u64 policy = job.alone ? l2_policy<true>() : l2_policy<false>();
+    if constexpr (CLAIM_EARLY) claimed = claim();
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
+      for_each_weight_box(job, step, [&](u32 offset, int c0, int c1, int c2) {
+        tma_load(ring.stage() + offset, p.weight_map, ring.full(), c0, c1, c2, policy);
+      });
+    }
+    if constexpr (!CLAIM_EARLY) claimed = claim();
+  }
+}
+
+// A token loader's loop. `load` takes a job, and the ring in which it must fill that job's STEPS stages.
+template <class Load> INLINE void load_each_job(const GemmParams& p, Load load) {
+  JobRing jobs;
+  StageRing ring;
+  for (GemmDependency dependency;;) {
+    const Job job = jobs.take();
+    dependency.wait_for_input(p, job);
+    if (job.rows == 0) break;
+    load(job, ring);
+  }
+}
+
+// Three warps. Reading x through the sort's indices saves a permuted copy of it.
+INLINE void gather_tokens(const GemmParams& p, u32 thread) {
+  constexpr int THREADS = TOKEN_WARPS * 32, SCALE_PASSES = ceil_div(TILE_ROWS, THREADS);
+  constexpr int SCALES_PER_ROW = ceil_div(INPUTS, FP8_BLOCK);
+  TokenGather<THREADS> gather{thread};
+  load_each_job(p, [&](const Job& job, StageRing& ring) {
+    gather.start(p, job);
+    u32 scale_row[SCALE_PASSES];
+    UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
+      scale_row[pass] = input_row(p, job.first_row + min(int(pass * THREADS + thread), job.rows - 1));
+
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      gather.copy(p, job, step, ring.stage());
+      UNROLL for (int i = 0; FP8 && i < SCALE_PASSES * K_BLOCKS; ++i) {
+        const int row = i / K_BLOCKS * THREADS + thread, k_block = i % K_BLOCKS;
+        const int block = min(step * K_BLOCKS + k_block, SCALES_PER_ROW - 1);
+        if (row < job.rows)
+          copy_4_async(ring.token_scales(k_block) + 4 * row,
+                       address_of<4 * SCALES_PER_ROW>(p.input_scales + block, scale_row[i / K_BLOCKS]));
+      }
+      if (FP8 && thread < 8 * WARPGROUPS * K_BLOCKS) {
+        const int k_block = thread / (8 * WARPGROUPS), block = thread / 4 % 2;
+        const ThreadCoord coord = {int(thread / 8 % WARPGROUPS), int(thread % 4), 0};
+        const int input = min((step * K_BLOCKS + k_block) * BLOCK_K, INPUTS - 1);
+        copy_4_async(ring.weight_scale(k_block, coord, block),
+                     block_scale_address(p.linear, job.expert, coord.output(job, block, 0), input));
+      }
+      barrier_arrive_after_copies(ring.full());
+    }
+  });
+  wait_for_all_copies();
+}
+
+// One warp, for rows that are already in order: a box for each ROW_STEP of them.
+INLINE void load_sorted_tokens(const Params& p) {
+  const u64 policy = l2_policy<false>();
+  load_each_job(p.gemm, [&](const Job& job, StageRing& ring) {
+    const int boxes = ceil_div(job.rows, ROW_STEP);
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      if (elect_one()) {
+        barrier_arrive_expecting(ring.full(), ATOMS * boxes * ROW_STEP * 128);
+        NO_UNROLL for (int box = 0; box < boxes; ++box) {
+          UNROLL for (int atom = 0; atom < ATOMS; ++atom)
+            tma_load(atom_address(ring.stage(), atom) + box * ROW_STEP * 128, p.input_map, ring.full(),
+                     (step * ATOMS + atom) * (128 / sizeof(Input)), job.first_row + box * ROW_STEP, 0, policy);
+        }
+      }
+      __syncwarp();
+    }
+  });
+}
+
+INLINE void produce(const Params& p, int warp, int lane) {
+  if (warp == 0) {
+    if (elect_one()) load_weights(p);
+  } else if (warp <= TOKEN_WARPS) {
+    if constexpr (!GATHER) tma_prefetch_map(p.input_map);
+    if constexpr (GATHER) gather_tokens(p.gemm, (warp - 1) * 32 + lane);
+    else load_sorted_tokens(p);
+  }
+}
+
+// Wide tiles need more registers than an even share, and the producers need few.
+constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+constexpr int BLOCK_THREADS = (WARPGROUPS + 1) * 128;
+
+// The whole of a kernel. `consume` takes a `ThreadCoord`.
+template <class Consume> INLINE void produce_and_consume(const Params& p, Consume consume) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) init_rings();
+  __syncthreads();
+  if (warp < 4) {
+    if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+    produce(p, warp, lane);
+  } else {
+    if constexpr (SHIFT_REGISTERS) take_registers<CONSUMER_REGISTERS>();
+    consume(ThreadCoord{warp / 4 - 1, warp % 4, lane});
+  }
+}
+
+// A consumer's loop. `work` takes a job, and the ring from which it must drain that job's STEPS stages.
+template <class Work> INLINE void consume_each_job(const GemmParams& p, const ThreadCoord& coord, Work work) {
+  JobRing jobs;
+  StageRing ring;
+  for (GemmDependency dependency;;) {
+    const Job job = jobs.take();
+    dependency.report(p, job, coord);
+    if (job.rows == 0) break;
+    work(job, ring);
+  }
+}

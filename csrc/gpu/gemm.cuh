@@ -1,0 +1,10 @@
+// The rows that a grouped GEMM reads and writes. In a layer, the first GEMM reads each slot's token and writes sorted
+// rows, and the second reads those and writes a row for each slot. A GEMM on its own keeps the order of its rows.
+//
+// Config: SLOTS_PER_INPUT (consecutive slots that share an input row), SECOND.
+#pragma once
+#include "linear.cuh"
+#include "schedule.cuh"
+
+INLINE u32 input_row(const GemmParams& p, int row) { return FIRST ? u32(p.slot_of_row[row]) / SLOTS_PER_INPUT : row; }
+INLINE int output_row(const GemmParams& p, int row) { return SECOND ? p.slot_of_row[row] : row; }
