@@ -21,7 +21,16 @@ from moe_hal._contract.route import RouteCall, check_grouping
 from moe_hal._contract.scoring import finish_weights, make_finite, scores_and_choice
 from moe_hal._contract.swiglu import SwigluCall
 from moe_hal._contract.unpermute import UnpermuteCall
-from moe_hal._contract.weights import FIELD_OF_PART, TENSOR_FIELDS, ExpertWeights, fields_of, hold_weights, with_linears
+from moe_hal._contract.weights import (
+    FIELD_OF_PART,
+    TENSOR_FIELDS,
+    ExpertWeights,
+    fields_of,
+    hold_weights,
+    quantize_like,
+    stated_format,
+    with_linears,
+)
 from moe_hal._formats import LAYOUTS
 
 __all__ = [
@@ -59,7 +68,9 @@ __all__ = [
     "lead_tensor",
     "logits_of",
     "make_finite",
+    "quantize_like",
     "scores_and_choice",
+    "stated_format",
     "tensors_of",
     "with_linears",
 ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 from moe_hal import _formats
 from moe_hal._base.validate import check_choice
 from moe_hal._contract.config import Activation, as_activation, check_halves
-from moe_hal._formats import FORMATS, LAYOUTS, PARTS, QUANTIZATIONS, Linear, Recipe, format_of
+from moe_hal._formats import LAYOUTS, PARTS, Linear, Recipe, WeightFormat, format_of
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.naming import float_dtype_named
@@ -26,6 +27,8 @@ TENSOR_FIELDS = tuple(
 @dataclass(frozen=True, eq=False, repr=False)
 class ExpertWeights:
     """Holds the caller's tensors without copying or repacking, so they can be updated in place.
+
+    The shapes below count values. The 4-bit formats hold two inputs in each byte.
 
     Attributes:
         gate_up: [E,2I,H] for layout "out_in", [E,H,2I] for "in_out". An activation with no gate takes I, not 2I.
@@ -96,22 +99,28 @@ class ExpertWeights:
         """The tensors that are present, by field name. Each has the experts on its first axis."""
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
 
-    def quantize(self, format: str, *, power_of_two_scales: bool = False) -> ExpertWeights:
+    def quantize(
+        self,
+        format: str,
+        *,
+        power_of_two_scales: bool = False,
+        group_size: int | EllipsisType | None = ...,
+        zero_point: bool = False,
+    ) -> ExpertWeights:
         """A copy in another format, on the same device. It shares the biases.
 
+        A format with groups has layout "out_in", so "in_out" weights are transposed for it.
+
         Args:
+            format: "fp8_block", "fp8_channel", "fp8_tensor", "int8", "int4", "mxfp4" or "nvfp4".
             power_of_two_scales: For FP8: rounds the weights' scales up to powers of two, and has
                 the activations' scales rounded likewise.
+            group_size: For "int4" and "int8": how many inputs share a scale. It is 32, 64, 128, or None for
+                a whole channel. Left out, it is 128 for "int4" and None for "int8".
+            zero_point: For "int4": fits each group's own range, where otherwise the range is symmetric.
         """
-        check_choice("format", format, QUANTIZATIONS)
-        check_choice("power_of_two_scales", power_of_two_scales, (True, False))
-        if self.quantization is not None:
-            raise ValueError(f"the weights are already {self.quantization}; expected floats, so dequantize() first")
-        if power_of_two_scales and not FORMATS[format].fp8_activations:
-            raise ValueError(f"power_of_two_scales is True, but format is {format!r}; expected False")
-        recipe = Recipe(power_of_two_scales=power_of_two_scales)
-        gate_up, down = (_formats.quantize(linear, FORMATS[format], recipe) for linear in self.linears)
-        return with_linears(self, gate_up, down, power_of_two_scales=power_of_two_scales)
+        chosen, recipe = _formats.chosen_recipe(format, self.linears[1], group_size, zero_point, power_of_two_scales)
+        return _quantized(self, chosen, [recipe, recipe])
 
     def dequantize(self, dtype: object = None) -> ExpertWeights:
         """The values that the weights stand for, in bf16, fp16 or fp32. It shares the biases.
@@ -149,6 +158,23 @@ def with_linears(weights: ExpertWeights, gate_up: Linear, down: Linear, **option
     return replace(weights, **fields_of(gate_up, down), **options)
 
 
+def _quantized(floats: ExpertWeights, format: WeightFormat, recipes: list[Recipe]) -> ExpertWeights:
+    if floats.quantization is not None:
+        raise ValueError(f"the weights are already {floats.quantization}; expected floats, so dequantize() first")
+    for fields, linear, recipe in zip(FIELD_OF_PART, floats.linears, recipes, strict=True):
+        _formats.check_fits(fields["data"], linear, format, recipe)
+    gate_up, down = map(_formats.quantize, floats.linears, (format, format), recipes)
+    return with_linears(floats, gate_up, down, power_of_two_scales=recipes[0].power_of_two_scales)
+
+
+def quantize_like(floats: ExpertWeights, model: ExpertWeights) -> ExpertWeights:
+    """`floats` in the format of the quantised `model`, with its groups, its optional parts and its scales' dtypes."""
+    recipes = [
+        _formats.recipe_of(linear)._replace(power_of_two_scales=model.power_of_two_scales) for linear in model.linears
+    ]
+    return _quantized(floats, model.linears[0].format, recipes)
+
+
 def check_weights(w: ExpertWeights) -> None:
     check_choice("layout", w.layout, LAYOUTS)
     (gate_up, down), stated = w.linears, w.format is not None
@@ -157,6 +183,8 @@ def check_weights(w: ExpertWeights) -> None:
     width = check_halves(as_activation(w.activation), w.interleaved, gate_up.outputs, described)
     shape = _formats.parts_of(gate_up)["data"].shape(gate_up.experts, gate_up.inputs, width, w.layout)
     check_tensor("down", w.down, shape, (framework_of(w.gate_up).dtype(w.gate_up),), ("gate_up", w.gate_up))
+    if down.inputs != width:
+        raise ValueError(f"{described}; expected those that go with down's {down.inputs} inputs")
     _formats.check_linear(down, FIELD_OF_PART[1], stated)
     _formats.check_power_of_two(w.power_of_two_scales, down.format)
 

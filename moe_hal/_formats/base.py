@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     zero_point: bool = False
     power_of_two_scales: bool = False
     scale_dtype: str = "float32"
+    global_per_output: bool = False
 
 
 class WeightFormat(ABC):
@@ -68,8 +69,8 @@ class WeightFormat(ABC):
         return self.name
 
     @abstractmethod
-    def _parts(self, linear: Linear) -> dict[str, Part]:
-        """Its tensors other than the bias. Of `linear` it reads shapes alone, which may not have been checked."""
+    def _parts(self, recipe: Recipe) -> dict[str, Part]:
+        """Its tensors other than the bias."""
 
     @abstractmethod
     def _decode(self, fw: Framework, linear: Linear) -> Tensor:
@@ -85,7 +86,7 @@ class WeightFormat(ABC):
 
     def _input_step(self, linear: Linear) -> int:
         """The inputs can be cut only at multiples of this."""
-        return max(part.inputs or 1 for part in self._parts(linear).values())
+        return max(part.inputs or 1 for part in self._parts(Recipe(linear.group_size)).values())
 
     def __repr__(self) -> str:
         return f"WeightFormat({self.name!r})"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from moe_hal._base.limits import MAX_WIDTH
+from moe_hal._base.validate import check_choice, check_count
 from moe_hal._formats.base import Linear, Recipe, WeightFormat
-from moe_hal._formats.dense import FORMATS as _DENSE
 from moe_hal._formats.fp8 import FP8_BLOCK
+from moe_hal._formats.table import FORMATS, QUANTIZATIONS, format_named
 from moe_hal._frameworks import Framework, Tensor, framework_of
 from moe_hal._frameworks.chunking import chunks, scratch_values
 
@@ -17,6 +19,33 @@ def _runs(fw: Framework, linear: Linear) -> Iterator[tuple[int, Tensor]]:
     plain = linear._replace(bias=None).map(fw.detach)
     for part in chunks(linear.experts, padded, scratch_values(fw, linear.data)):
         yield part.start, plain.map(lambda tensor, part=part: fw.get_rows(tensor, part)).decode()  # type: ignore[misc]
+
+
+def chosen_recipe(
+    name: str, source: Linear, group_size: object, zero_point: bool, power_of_two: bool
+) -> tuple[WeightFormat, Recipe]:
+    """What the arguments of `ExpertWeights.quantize` mean for `source`. A `group_size` of ... is the usual one."""
+    check_choice("format", name, QUANTIZATIONS)
+    check_choice("zero_point", zero_point, (True, False))
+    check_choice("power_of_two_scales", power_of_two, (True, False))
+    size = None if group_size in (None, ...) else check_count("group_size", group_size, MAX_WIDTH)
+    format, fw = format_named(name, size is not None), framework_of(source.data)
+    sizes = format.group_sizes or (None,)
+    size = sizes[0] if group_size is ... else size
+    if size not in sizes:
+        raise ValueError(f"group_size is {size}, but format is {name!r}; expected {' or '.join(map(str, sizes))}")
+    if zero_point and "zero" not in format._parts(Recipe()):
+        raise ValueError(f"zero_point is True, but format is {name!r}; expected False")
+    if power_of_two and not format.fp8_activations:
+        raise ValueError(f"power_of_two_scales is True, but format is {name!r}; expected False")
+    return format, Recipe(size, zero_point, power_of_two, format._scale_dtype(fw, fw.dtype(source.data)))
+
+
+def check_fits(name: str, linear: Linear, format: WeightFormat, recipe: Recipe) -> None:
+    """Check that the stack called `name` can be quantised so."""
+    step = recipe.group_size or format._parts(recipe)["data"].inputs or 1
+    if linear.inputs % step:
+        raise ValueError(f"{name} has {linear.inputs} inputs; expected a multiple of {step} for {format.quantization}")
 
 
 def quantize(linear: Linear, format: WeightFormat, recipe: Recipe) -> Linear:
@@ -45,4 +74,4 @@ def dequantize(linear: Linear, dtype: str) -> Linear:
     with fw.plain_arithmetic(linear.data):
         for first, values in _runs(fw, linear):
             fw.set_rows(result, first, fw.cast(values, dtype))
-    return Linear(_DENSE[0], linear.layout, result, bias=linear.bias)
+    return Linear(FORMATS["dense"], linear.layout, result, bias=linear.bias)

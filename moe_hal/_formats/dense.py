@@ -13,7 +13,7 @@ class Dense(WeightFormat):
     def quantization(self) -> None:
         return None
 
-    def _parts(self, linear: Linear) -> dict[str, Part]:
+    def _parts(self, recipe: Recipe) -> dict[str, Part]:
         return {"data": Part(FLOATS)}
 
     def _decode(self, fw: Framework, linear: Linear) -> Tensor:

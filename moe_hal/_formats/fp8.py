@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from moe_hal._formats.base import Linear, Part, Recipe, WeightFormat
-from moe_hal._formats.rounding import E4M3_MAX, largest_magnitude, round_to_e4m3, scale_for
-from moe_hal._frameworks import Framework, Tensor
+from moe_hal._formats.rounding import (
+    E4M3_MAX,
+    channel_scales,
+    largest_magnitude,
+    round_to_e4m3,
+    scale_for,
+    stored_scale,
+)
+from moe_hal._frameworks import FLOATS, Framework, Tensor
 
 FP8_BLOCK = 128
 _E4M3 = "float8_e4m3fn"
@@ -40,7 +47,7 @@ class Fp8Block(WeightFormat):
 
     name, bits, fp8_activations = "fp8_block", 8, True
 
-    def _parts(self, linear: Linear) -> dict[str, Part]:
+    def _parts(self, recipe: Recipe) -> dict[str, Part]:
         return {"data": Part((_E4M3,)), "scale": Part(("float32",), FP8_BLOCK, FP8_BLOCK)}
 
     def _decode(self, fw: Framework, linear: Linear) -> Tensor:
@@ -58,4 +65,37 @@ class Fp8Block(WeightFormat):
         }
 
 
-FORMATS = (Fp8Block(),)
+class Fp8Channel(WeightFormat):
+    """A scale for each output channel."""
+
+    name, bits, fp8_activations = "fp8_channel", 8, True
+
+    def _parts(self, recipe: Recipe) -> dict[str, Part]:
+        return {"data": Part((_E4M3,)), "scale": Part(FLOATS, inputs=None)}
+
+    def _decode(self, fw: Framework, linear: Linear) -> Tensor:
+        return fw.cast(linear.data, "float32") * channel_scales(fw, linear.scale, linear.layout)
+
+    def _maxima(self, fw: Framework, values: Tensor, layout: str) -> Tensor:
+        """The largest magnitude under each scale, in the scales' shape."""
+        return largest_magnitude(fw, values, 2 if layout == "out_in" else 1).reshape([values.shape[0], -1])
+
+    def _encode(self, fw: Framework, values: Tensor, layout: str, recipe: Recipe) -> dict[str, tuple[Tensor, str]]:
+        scale = stored_scale(fw, self._maxima(fw, values, layout), E4M3_MAX, recipe)
+        scaled = fw.clip(values / channel_scales(fw, scale, layout), -E4M3_MAX, E4M3_MAX)
+        return {"data": (round_to_e4m3(fw, scaled), _E4M3), "scale": (scale, recipe.scale_dtype)}
+
+
+class Fp8Tensor(Fp8Channel):
+    """A scale for each matrix."""
+
+    name = "fp8_tensor"
+
+    def _parts(self, recipe: Recipe) -> dict[str, Part]:
+        return {"data": Part((_E4M3,)), "scale": Part(FLOATS, None, None)}
+
+    def _maxima(self, fw: Framework, values: Tensor, layout: str) -> Tensor:
+        return largest_magnitude(fw, super()._maxima(fw, values, layout)).reshape([-1])
+
+
+FORMATS = (Fp8Block(), Fp8Channel(), Fp8Tensor())

@@ -5,11 +5,13 @@ Values are rounded here and then cast, so that a result does not depend on how a
 
 from __future__ import annotations
 
+from moe_hal._formats.base import Recipe
 from moe_hal._frameworks import Framework, Tensor
 
 E4M3_MAX = 448.0
 # Keeps the scale of an all-zero or nearly dormant block finite and invertible.
 LEAST_MAXIMUM = 1e-10
+_LEAST_FLOAT16 = 2.0**-24
 
 
 def next_power_of_two(fw: Framework, values: Tensor) -> Tensor:
@@ -43,6 +45,14 @@ def scale_for(fw: Framework, maximum: Tensor, largest: float, power_of_two: bool
     # Frameworks turn division by a Python number into a product with its rounded reciprocal.
     scale = fw.clip(maximum, LEAST_MAXIMUM, None) / fw.full([1], largest, "float32", maximum)
     return next_power_of_two(fw, scale) if power_of_two else scale
+
+
+def stored_scale(fw: Framework, maximum: Tensor, largest: float, recipe: Recipe) -> Tensor:
+    """`scale_for`, rounded as it will be stored, so that the values are chosen for the scale that they get."""
+    scale = scale_for(fw, maximum, largest, recipe.power_of_two_scales)
+    if recipe.scale_dtype == "float16":
+        scale = fw.clip(scale, _LEAST_FLOAT16, None)
+    return fw.cast(fw.cast(scale, recipe.scale_dtype), "float32")
 
 
 def channel_scales(fw: Framework, scale: Tensor, layout: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._formats import FORMATS
+from moe_hal._formats import FORMATS, WeightFormat
 from moe_hal._frameworks import Tensor, framework_of
 
 _RELATIVE_L2 = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 6e-3}
@@ -17,23 +17,35 @@ _RELATIVE_L2 = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 6e-3}
 FP8_ACCUMULATION = 2.0**-10
 # The distance between neighbouring e4m3 numbers relative to their size, averaged over a binade: 2^-3 / (2 ln 2).
 _E4M3_STEP = 0.09
+# With groups, a kernel may round a scale, and then the scaled weight, to the activations' dtype. A rounding is off by
+# 0.43 units on average, each of three matrices has two, and an activation can double the first matrix's.
+_WEIGHT_ROUNDING = 1.5
+_UNIT_ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def _format(quantization: str | None) -> WeightFormat:
+    return FORMATS.get(quantization or "dense", FORMATS["dense"])
 
 
 def gemm_tolerance(dtype: str, quantization: str | None) -> float:
     """`tolerance` for `grouped_gemm`. Its rows are given, so their rounding to FP8 must be the reference's own."""
-    return _RELATIVE_L2[dtype] + FP8_ACCUMULATION * FORMATS[quantization or "dense"].fp8_activations
+    format, error = _format(quantization), _RELATIVE_L2[dtype]
+    if format.group_sizes:
+        return math.hypot(error, _WEIGHT_ROUNDING * _UNIT_ROUNDOFF[dtype])
+    return error + FP8_ACCUMULATION * format.fp8_activations
 
 
 def tolerance(dtype: str, quantization: str | None = None, weight_at: str = "output") -> float:
     """The largest relative L2 error of `experts` against `reference.experts`, for `x` of this dtype.
 
-    INT8 adds nothing, since the reference reads the same stored weights. FP8 rounds a computed value, the
+    `quantization` is a format's name, and "int8_grouped" for INT8 in groups. The reference reads the same stored
+    weights, so the formats with groups add only a kernel's rounding of them. FP8 rounds a computed value, the
     activation, to e4m3. If that value is off by a fraction d, it lands one step s away from the reference's
     with probability d / s, which is an error of sqrt(d * s) on top of d. With `weight_at="input"` the first
     GEMM's input is computed too, so it happens twice. These are averages: they need a few dozen tokens.
     """
     error = gemm_tolerance(dtype, quantization)
-    if FORMATS[quantization or "dense"].fp8_activations:
+    if _format(quantization).fp8_activations:
         for _ in range(2 if weight_at == "input" else 1):
             error = math.hypot(error, math.sqrt(error * _E4M3_STEP))
     return error

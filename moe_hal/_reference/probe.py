@@ -26,7 +26,7 @@ from moe_hal._contract import (
     tensors_of,
     with_linears,
 )
-from moe_hal._formats import Linear
+from moe_hal._formats import Linear, recipe_of
 from moe_hal._frameworks import Tensor
 from moe_hal._reference import ops as reference
 from moe_hal._reference.accuracy import (
@@ -95,6 +95,7 @@ class _Inputs:
         ids[0], ids[1, -1], ids[2, 0], ids[3, -1] = -1, ids[1, 0], -1, count
         ids[4, 1:] = ids[5, :-2] = -1
         weights = np.where((ids >= 0) & (ids < count), self.rng.uniform(0.1, 1.0, ids.shape), np.nan)
+        weights[4, 0] /= 8  # far from 1, so that a kernel that drops a lone weight cannot pass by luck
         return ids, weights
 
     def tokens(self, count: int, width: int) -> Any:
@@ -102,9 +103,17 @@ class _Inputs:
         x[0] = np.nan  # padding, all of whose slots are skipped
         return x
 
+    def inputs(self, model: Linear) -> int:
+        """How many inputs a stack like `model` gets: few, but whole groups."""
+        group = model.group_size if model.group_size in model.format.group_sizes else None
+        return _shrink(model.inputs, max(self.width, group or 1))
+
     def linear(self, model: Linear, experts: int, outputs: int, inputs: int) -> Linear:
         """A stack like `model`, of these sizes."""
-        made = random_linear(self.rng, model.format, (experts, outputs, inputs), "float32", model.layout)
+        recipe = recipe_of(model)
+        if recipe.group_size not in model.format.group_sizes:  # a whole channel
+            recipe = recipe._replace(group_size=None)
+        made = random_linear(self.rng, model.format, (experts, outputs, inputs), "float32", model.layout, recipe)
         made = made._replace(bias=self.normal(experts, outputs))
         return model._replace(**{name: self.like(part, getattr(made, name)) for name, part in model.tensors().items()})
 
@@ -135,7 +144,7 @@ def _permute(call: PermuteCall, make: _Inputs) -> Call:
 def _grouped_gemm(call: GroupedGemmCall, make: _Inputs) -> Call:
     real = call.linear
     experts = _shrink(real.experts, _MOST_EXPERTS)
-    outputs, inputs = _shrink(real.outputs, make.width), _shrink(real.inputs, make.width)
+    outputs, inputs = _shrink(real.outputs, make.width), make.inputs(real)
     counts = np.resize([_TOKENS, 0, 1, 3], experts)
     offsets = 2 + np.cumsum([0, *counts])
     rows = make.normal(offsets[-1] + 3, inputs)
@@ -165,7 +174,7 @@ def _unpermute(call: UnpermuteCall, make: _Inputs) -> Call:
 def _experts(call: ExpertsCall, make: _Inputs) -> Call:
     real = call.weights
     experts = _shrink(real.num_experts, _MOST_EXPERTS)
-    hidden, intermediate = _shrink(real.hidden_size, make.width), _shrink(real.intermediate_size, make.width)
+    hidden, intermediate = map(make.inputs, real.linears)
     gate_up = make.linear(real.linears[0], experts, (2 if call.activation.gated else 1) * intermediate, hidden)
     down = make.linear(real.linears[1], experts, hidden, intermediate)
     ids, routing_weights = make.slots(experts, call.ids.shape[1])

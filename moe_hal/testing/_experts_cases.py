@@ -12,13 +12,20 @@ from typing import Any
 import numpy as np
 
 from moe_hal._contract import SILU, Activation, ExpertWeights, Routing
+from moe_hal._formats import FORMATS, Recipe
 from moe_hal._frameworks import INDICES
 from moe_hal._ops import experts
 from moe_hal._reference.accuracy import assert_same_bits, require, to_numpy, tolerance
-from moe_hal._reference.inputs import normal, random_routing, random_weights, without_fp8_ties
+from moe_hal._reference.inputs import (
+    fill_with_nan,
+    normal,
+    random_routing,
+    weights_by_recipe,
+    without_fp8_ties,
+)
 from moe_hal.testing import reference
 from moe_hal.testing._memory import VIEWS, poison
-from moe_hal.testing._trial import Case, Trial, with_bad_indices
+from moe_hal.testing._trial import Case, Trial, recipe_words, with_bad_indices
 
 # (E, H, I, K)
 ALIGNED = (8, 256, 128, 2)
@@ -38,6 +45,9 @@ LIMITED, CAPPED, RELU2 = (
 )
 
 
+_USUAL = Recipe()
+
+
 @dataclass(frozen=True)
 class Layer:
     sizes: tuple[int, int, int, int]
@@ -49,21 +59,23 @@ class Layer:
     biases: bool = False
     quantization: str | None = None
     power_of_two_scales: bool = False
+    recipe: Recipe = _USUAL
 
     def __str__(self) -> str:
         flags = [name for name in ("interleaved", "biases", "power_of_two_scales") if getattr(self, name)]
         words = (self.dtype, self.quantization, self.layout, self.activation.kind, f"at {self.weight_at}", *flags)
-        return "E={} H={} I={} K={} ".format(*self.sizes) + " ".join(filter(None, words))
+        return "E={} H={} I={} K={} ".format(*self.sizes) + " ".join(filter(None, (*words, recipe_words(self.recipe))))
 
     def weights(self, seed: int = 0) -> ExpertWeights:
-        options = {name: value for name, value in vars(self).items() if name not in ("sizes", "weight_at")}
-        return random_weights(*self.sizes[:3], **options, seed=seed)
+        options = {name: getattr(self, name) for name in ("layout", "activation", "interleaved", "power_of_two_scales")}
+        format = FORMATS[self.quantization or "dense"]
+        return weights_by_recipe(self.sizes[:3], self.dtype, format, self.recipe, self.biases, seed, **options)
 
     def inputs(self, tokens: int, skew: float = 0.0) -> tuple[Any, Routing]:
         count, hidden, _, top_k = self.sizes
         x = normal(np.random.default_rng(tokens), (tokens, hidden), self.dtype)
         factors, ids = random_routing(tokens, count, top_k, skew=skew, seed=tokens)
-        if self.quantization != "fp8_block":
+        if not FORMATS[self.quantization or "dense"].fp8_activations:
             return x, Routing(factors, ids)
         if self.weight_at == "input":
             factors = np.exp2(np.rint(np.log2(factors)))  # exact products, so that the usual tolerance holds
@@ -142,7 +154,7 @@ def _part(x: Any, routing: Routing, tokens: Any) -> tuple[Any, Routing]:
     return x[tokens], Routing(routing.weights[tokens], routing.ids[tokens])
 
 
-def _check_layer(layer: Layer, trial: Trial) -> None:
+def check_layer(layer: Layer, trial: Trial) -> None:
     weights = layer.weights()
     with trial.step("batches of 1, 3, 12 and 16 tokens"):
         # Compared together, since a tolerance is an average that one token can exceed by chance.
@@ -191,8 +203,7 @@ def _check_skipped_slots(layer: Layer, trial: Trial) -> None:
 def _check_isolation(layer: Layer, trial: Trial) -> None:
     weights, last = layer.weights(), layer.sizes[0] - 1
     for array in weights.tensors().values():
-        if array.dtype != np.int8:
-            array[[0, last]] = np.nan
+        fill_with_nan(array, [0, last])
     for tokens in (40, 150):
         with trial.step(f"{tokens} tokens, some NaN, infinite, zero or dormant, beside idle NaN experts"):
             x, routing = layer.inputs(tokens)
@@ -275,7 +286,7 @@ def _check_far_apart(layer: Layer, trial: Trial) -> None:
             layer.check(trial, x, routing, layer.weights())
 
 
-_BEHAVIOURS: dict[str, tuple[Callable[[Layer, Trial], None], tuple[Layer, ...]]] = {
+BEHAVIOURS: dict[str, tuple[Callable[[Layer, Trial], None], tuple[Layer, ...]]] = {
     "extreme batches": (_check_extreme_batches, (PLAIN, INT8, FP8)),
     "skipped slots": (_check_skipped_slots, (PLAIN, FP32, GPT_OSS, FP8)),
     "NaN stays put": (_check_isolation, (PLAIN, GPT_OSS, INT8, FP8)),
@@ -290,8 +301,8 @@ _BEHAVIOURS: dict[str, tuple[Callable[[Layer, Trial], None], tuple[Layer, ...]]]
 
 def experts_cases() -> Iterator[Case]:
     for layer in LAYERS:
-        yield Case("experts", str(layer), functools.partial(_check_layer, layer))
-    for name, (check, layers) in _BEHAVIOURS.items():
+        yield Case("experts", str(layer), functools.partial(check_layer, layer))
+    for name, (check, layers) in BEHAVIOURS.items():
         for layer in layers:
             yield Case("experts", f"{name}, {layer.quantization or layer.dtype}", functools.partial(check, layer))
     yield Case("experts", "NaN stays put, relu2", functools.partial(_check_isolation, NO_GATE))

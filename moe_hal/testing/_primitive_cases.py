@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_hal._contract import Activation
-from moe_hal._formats import FORMATS
+from moe_hal._contract import Activation, stated_format
+from moe_hal._formats import FORMATS, PARTS, Recipe, format_of
 from moe_hal._frameworks import FLOATS, INDICES
 from moe_hal._ops import grouped_gemm, permute, swiglu, unpermute
-from moe_hal._reference.accuracy import FP8_ACCUMULATION, assert_same_bits, require, tolerance
-from moe_hal._reference.inputs import normal, random_linear, random_routing, without_fp8_ties
+from moe_hal._reference.accuracy import assert_same_bits, gemm_tolerance, require, tolerance
+from moe_hal._reference.inputs import fill_with_nan, normal, random_linear, random_routing, without_fp8_ties
 from moe_hal.testing import reference
-from moe_hal.testing._trial import BAD_INDICES, Case, Trial, with_bad_indices
+from moe_hal.testing._trial import BAD_INDICES, Case, Trial, recipe_words, with_bad_indices
 
 
 def _normal(shape: tuple[int, ...], dtype: str, spread: float = 1.0) -> Any:
@@ -67,23 +67,30 @@ class Gemm(NamedTuple):
     bias_dtype: str | None = None
     quantization: str | None = None
     power_of_two_scales: bool = False
+    recipe: Recipe = Recipe()
 
     def __str__(self) -> str:
         extras = (self.quantization, self.bias_dtype and f"{self.bias_dtype} bias", "2^n" * self.power_of_two_scales)
-        return " ".join(word for word in (f"{self.inputs}->{self.outputs}", self.dtype, self.layout, *extras) if word)
+        return " ".join(
+            word
+            for word in (f"{self.inputs}->{self.outputs}", self.dtype, self.layout, *extras, recipe_words(self.recipe))
+            if word
+        )
 
     def arguments(self, rows: int, offsets: Any) -> dict[str, Any]:
         rng, experts = np.random.default_rng(rows), len(offsets) - 1
         format = FORMATS[self.quantization or "dense"]
-        linear = random_linear(rng, format, (experts, self.outputs, self.inputs), self.dtype, self.layout)
+        linear = random_linear(rng, format, (experts, self.outputs, self.inputs), self.dtype, self.layout, self.recipe)
         x = normal(rng, (rows, self.inputs), self.dtype)
         return {
-            "rows": without_fp8_ties(x) if self.quantization == "fp8_block" else x,
+            "rows": without_fp8_ties(x) if format.fp8_activations else x,
             "weights": linear.data,
             "offsets": np.asarray(offsets, getattr(offsets, "dtype", np.int32)),
             "layout": self.layout,
             "bias": None if self.bias_dtype is None else normal(rng, (experts, self.outputs), self.bias_dtype),
             "scale": linear.scale,
+            "format": stated_format(linear),
+            **{name: part for name, part in linear.tensors().items() if name != "data"},
             "power_of_two_scales": self.power_of_two_scales,
         }
 
@@ -112,14 +119,13 @@ GEMMS = (
 _OFFSETS = (0, 8, 8, 16, 17)
 
 
-def _gemm(trial: Trial, arguments: dict[str, Any]) -> None:
+def compare_gemm(trial: Trial, arguments: dict[str, Any]) -> None:
     dtype = arguments["rows"].dtype
-    # The rows are given, not computed, so their rounding to FP8 must be the reference's own.
-    limit = tolerance(dtype.name) + (FP8_ACCUMULATION if arguments["weights"].dtype == "float8_e4m3fn" else 0)
+    limit = gemm_tolerance(dtype.name, format_of(arguments["format"], arguments["weights"], arguments["scale"]).name)
     trial.compare(trial.run(grouped_gemm, **arguments), reference.grouped_gemm(**arguments), dtype, limit)
 
 
-def _check_gemm(gemm: Gemm, trial: Trial) -> None:
+def check_gemm(gemm: Gemm, trial: Trial) -> None:
     for name, rows, offsets in (
         ("no rows", 0, (0, 0, 0, 0, 0)),
         ("one row", 1, (0, 0, 0, 1, 1)),
@@ -127,12 +133,12 @@ def _check_gemm(gemm: Gemm, trial: Trial) -> None:
         ("uneven groups", 470, (0, 1, 130, 406, 470)),
     ):
         with trial.step(name):
-            _gemm(trial, gemm.arguments(rows, offsets))
+            compare_gemm(trial, gemm.arguments(rows, offsets))
     with trial.step("NaN in a row, in unowned rows and in an idle expert"):
         arguments = gemm.arguments(32, _OFFSETS)
         arguments["rows"][[7, 17, 31]] = np.nan
-        arguments["scale" if gemm.quantization else "weights"][1] = np.nan
-        _gemm(trial, arguments)
+        fill_with_nan(arguments["scale" if gemm.quantization else "weights"], 1)
+        compare_gemm(trial, arguments)
 
 
 def _check_bad_offsets(gemm: Gemm, trial: Trial) -> None:
@@ -140,7 +146,7 @@ def _check_bad_offsets(gemm: Gemm, trial: Trial) -> None:
     for dtype in INDICES:
         for offsets in [*common, *((0, 6, bad, 20, 25) for bad in BAD_INDICES[dtype])]:
             with trial.step(f"{dtype} offsets {offsets}"):
-                _gemm(trial, gemm.arguments(32, np.array(offsets, dtype)))
+                compare_gemm(trial, gemm.arguments(32, np.array(offsets, dtype)))
 
 
 def _check_fp8_ranges(trial: Trial) -> None:
@@ -150,18 +156,18 @@ def _check_fp8_ranges(trial: Trial) -> None:
         rows[:2], rows[1, 0], rows[2, :128] = 0, 6.3e-38, 0
         rows[3] *= rows.dtype.type(1024)
         rows[9, 128:] *= rows.dtype.type(2**20)
-        _gemm(trial, arguments)
+        compare_gemm(trial, arguments)
 
 
-def _check_gemm_views(gemm: Gemm, trial: Trial) -> None:
+def check_gemm_views(gemm: Gemm, trial: Trial) -> None:
     arguments = gemm.arguments(20, _OFFSETS)
-    trial.on_views(lambda: _gemm(trial, arguments), ("rows", "offsets"), ("weights",), ("bias", "scale", "offsets"))
+    trial.on_views(lambda: compare_gemm(trial, arguments), ("rows", "offsets"), ("weights",), (*PARTS[1:], "offsets"))
 
 
 def _check_gemm_far_apart(trial: Trial) -> None:
     for name, rows, offsets in (("rows", 8, (0, 1, 1, 4, 8)), ("weights", 16, range(0, 17, 2))):
         with trial.step(name, far=name):
-            _gemm(trial, PLAIN_GEMM.arguments(rows, offsets))
+            compare_gemm(trial, PLAIN_GEMM.arguments(rows, offsets))
 
 
 def _swiglu(trial: Trial, x: Any, row_scale: Any = None, **options: Any) -> Any:
@@ -273,10 +279,10 @@ def primitive_cases() -> Iterator[Case]:
     yield Case("permute", "addresses past 2^31", _check_permute_far_apart, large=True)
 
     for gemm in GEMMS:
-        yield Case("grouped_gemm", str(gemm), partial(_check_gemm, gemm))
+        yield Case("grouped_gemm", str(gemm), partial(check_gemm, gemm))
     for gemm in (IN_OUT_GEMM, BIASED_GEMM, FP8_GEMM):
         yield Case("grouped_gemm", f"bad offsets, {gemm}", partial(_check_bad_offsets, gemm))
-        yield Case("grouped_gemm", f"views, {gemm}", partial(_check_gemm_views, gemm))
+        yield Case("grouped_gemm", f"views, {gemm}", partial(check_gemm_views, gemm))
     yield Case("grouped_gemm", "FP8 scales per row and block", _check_fp8_ranges)
     yield Case("grouped_gemm", "addresses past 2^31", _check_gemm_far_apart, large=True)
 

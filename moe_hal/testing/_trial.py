@@ -12,6 +12,7 @@ import numpy as np
 
 from moe_hal._base.errors import KernelFailedError, UnsupportedError, describe
 from moe_hal._contract import ExpertWeights
+from moe_hal._formats import Recipe
 from moe_hal._frameworks import Tensor
 from moe_hal._reference.accuracy import assert_close, assert_same_bits, require, to_numpy
 from moe_hal.testing._memory import (
@@ -42,12 +43,17 @@ class _CannotPlaceError(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    """One check of one op. `large` ones reserve about 5 GiB, of which they touch little."""
+    """One check of one op.
+
+    `large` ones reserve about 5 GiB, of which they touch little. `extra` ones vary another case, so a quick run may
+    leave them out.
+    """
 
     op: str
     name: str
     check: Callable[[Trial], None] = field(repr=False)
     large: bool = False
+    extra: bool = False
 
     def __str__(self) -> str:
         return f"{self.op}: {self.name}"
@@ -194,3 +200,9 @@ def with_bad_indices(indices: Any, dtype: str, size: int) -> Any:
     bad[1] = True
     spoiled[bad] = np.resize(np.array([size, size + 1, *BAD_INDICES[dtype]], dtype), bad.sum())
     return spoiled
+
+
+def recipe_words(recipe: Recipe) -> str:
+    """For a case's name: the choices that are not the default ones."""
+    chosen = {name: value for name, value in recipe._asdict().items() if value != Recipe._field_defaults[name]}
+    return " ".join(name if value is True else f"{name}={value}" for name, value in chosen.items())

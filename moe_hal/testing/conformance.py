@@ -17,6 +17,7 @@ from moe_hal._base.validate import check_choice
 from moe_hal._contract import OPS
 from moe_hal._dispatch.registry import backends, kernels_of
 from moe_hal.testing._experts_cases import experts_cases
+from moe_hal.testing._format_cases import format_cases
 from moe_hal.testing._primitive_cases import primitive_cases
 from moe_hal.testing._route_cases import route_cases
 from moe_hal.testing._target import Target
@@ -56,7 +57,11 @@ def cases(op: str | None = None) -> tuple[Case, ...]:
     """The cases of one op, or of all."""
     if op is not None:
         check_choice("op", op, OPS)
-    return tuple(case for case in (*route_cases(), *primitive_cases(), *experts_cases()) if op in (None, case.op))
+    return tuple(
+        case
+        for case in (*route_cases(), *primitive_cases(), *experts_cases(), *format_cases())
+        if op in (None, case.op)
+    )
 
 
 def kernels(target: Target, op: str) -> list[str]:

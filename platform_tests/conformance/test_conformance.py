@@ -71,7 +71,7 @@ def check(cases, target):
         pytest.skip("; ".join(result.detail for result in results))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.full] * c.extra) for c in CASES], ids=str)
 def test_case(case, target):
     check([case], target)
 
