@@ -147,7 +147,7 @@ def test_dequantize_takes_the_frameworks_own_dtype(target):
 def test_refusals(monkeypatch):
     weights = random_weights(2, 8, 4)
     assert weights.dequantize() is weights
-    with pytest.raises(ValueError, match="format is 'int3'; expected one of 'fp8_block', .*'int8'"):
+    with pytest.raises(ValueError, match=r"format is 'int3'; expected one of 'fp8_block', .*'int8'"):
         weights.quantize("int3")
     with pytest.raises(ValueError, match="already int8"):
         weights.quantize("int8").quantize("fp8_block")
