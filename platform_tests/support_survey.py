@@ -68,7 +68,7 @@ def takes_all_of(case, target, name):
 def declaration(kernel):
     """What it lists, where that is not the default."""
     defaults = Kernel(kernel.op, "default", print)
-    changed = [name for name in DECLARED if getattr(kernel, name, None) != getattr(defaults, name, None)]
+    changed = [name for name in DECLARED if getattr(kernel, name) != getattr(defaults, name)]
     return [f"{name}: {' '.join(sorted(getattr(kernel, name)))}" for name in changed]
 
 

@@ -1,7 +1,7 @@
 """Writes the files that test_released_artifacts.py opens. They must come from the release, and so are never remade.
 
     git worktree add ../release 314f0b9
-    PYTHONPATH=../release python platform_tests/released/make_artifacts.py
+    PYTHONPATH=../release python platform_tests/release/make_artifacts.py
 
 It needs PyTorch and Paddle 3.
 """
