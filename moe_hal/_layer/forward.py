@@ -19,7 +19,7 @@ from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.quirks import add, reshaped
 from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
-from moe_hal._ops import experts, route
+from moe_hal._ops import experts, grouped_gemm, route
 from moe_hal._warmup import token_counts, warmup
 
 # Routing over a single expert gives the sigmoid gate and the shared expert's id in one kernel.
@@ -191,12 +191,24 @@ class LayerForward:
 
     def _project(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A linear layer, summed in fp32 and rounded once."""
-        dtype = fw.dtype(rows)
-        if not (self.batch_invariant and rows.shape[0]):
-            return fw.cast(self._logits(fw, rows, weight, bias), dtype)
-        check_all_stored({"the layer's weight": weight})
-        weight = router_operand(fw, rows, weight)
-        return _in_equal_tiles(fw, lambda tile: [fw.cast(self._logits(fw, tile, weight, bias), dtype)], rows)[0]
+        dtype, in_tiles = fw.dtype(rows), self.batch_invariant and rows.shape[0] > 0
+        check_all_stored({"the layer's weight": weight, "the layer's bias": bias})
+        if fw.device(rows) == CPU and fw.dtype(weight) == dtype:
+            # On the CPU a framework would widen the whole matrix on each call, which takes longer than the experts.
+            stack = weight.reshape([1, *weight.shape])
+            biases = None if bias is None else bias.reshape([1, -1])
+            offsets = fw.arange(2, rows) * MAX_ROWS  # the op clamps them
+
+            def product(tile: Tensor) -> list[Tensor]:
+                return [grouped_gemm(tile, stack, offsets, bias=biases, backend=self.backend)]
+
+        else:
+            operand = router_operand(fw, rows, weight) if in_tiles else weight
+
+            def product(tile: Tensor) -> list[Tensor]:
+                return [fw.cast(self._logits(fw, tile, operand, bias), dtype)]
+
+        return (_in_equal_tiles(fw, product, rows) if in_tiles else product(rows))[0]
 
     def route(self, x: Tensor, *, replay_ids: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
         """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""
@@ -286,8 +298,10 @@ class LayerForward:
         fw, like = adapter_for(self.router_weight, "router_weight"), self.router_weight
         x = fw.zeros((1, like.shape[1]), options["dtype"] or fw.dtype(like), like)
         self.route(x, token_ids=fw.zeros((1,), "int64", like))
-        if self.to_latent is not None:  # the framework's first product may load a library
-            self._project(fw, self._project(fw, x, self.to_latent, self.to_latent_bias), self.from_latent, None)
+        if self.to_latent is not None:
+            for rows in (x, fw.concat([x, x])):  # one token may have a kernel of its own
+                rows = self._project(fw, rows, self.to_latent, self.to_latent_bias)
+                self._project(fw, rows, self.from_latent, self.from_latent_bias)
         if table is not None:
             for tokens in token_counts(max_tokens):
                 logits = fw.zeros((tokens, like.shape[0]), "float32", like)

@@ -54,6 +54,15 @@ def test_against_float64(target, dtype, index):
     assert tuple(layer(tokens(target, 0, dtype=dtype), token_ids=ids_of(target, 0)).shape) == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_projections_in_another_dtype_than_x(target, batch_invariant):
+    """Even on the CPU these take the framework's product, as they do on any other device."""
+    wide = make(target, "float32")
+    layer = make(target, to_latent=wide.to_latent, from_latent=wide.from_latent, batch_invariant=batch_invariant)
+    x, ids = tokens(target, 9), ids_of(target, 9)
+    assert_close(layer(x, token_ids=ids), in_float64(layer, x, ids))
+
+
 def test_an_id_outside_the_vocabulary_gets_no_expert(target):
     layer, ids = make(target), target.tensor([-1, VOCABULARY, 2**32 + 1, VOCABULARY - 1], "int64")
     routing = layer.route(tokens(target, 4), token_ids=ids)
