@@ -13,6 +13,7 @@ from moe_hal._formats import LAYOUTS, PARTS, Linear, Recipe, WeightFormat, forma
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.naming import float_dtype_named
+from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.tracing import is_traced
 
 # For each of the two stacks, the field that holds each of its parts.
@@ -131,6 +132,7 @@ class ExpertWeights:
         name = "float32" if dtype is None else float_dtype_named(dtype)
         if self.quantization is None and (dtype is None or name == framework_of(self.down).dtype(self.down)):
             return self
+        check_all_stored(self.tensors())
         gate_up, down = (_formats.dequantize(linear, name) for linear in self.linears)
         return with_linears(self, gate_up, down, power_of_two_scales=False)
 
@@ -161,6 +163,7 @@ def with_linears(weights: ExpertWeights, gate_up: Linear, down: Linear, **option
 def _quantized(floats: ExpertWeights, format: WeightFormat, recipes: list[Recipe]) -> ExpertWeights:
     if floats.quantization is not None:
         raise ValueError(f"the weights are already {floats.quantization}; expected floats, so dequantize() first")
+    check_all_stored(floats.tensors())
     for fields, linear, recipe in zip(FIELD_OF_PART, floats.linears, recipes, strict=True):
         _formats.check_fits(fields["data"], linear, format, recipe)
     gate_up, down = map(_formats.quantize, floats.linears, (format, format), recipes)

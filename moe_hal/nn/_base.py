@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moe_hal._contract import TENSOR_FIELDS, ExpertWeights, hold_weights
+from moe_hal._contract import FIELD_OF_PART, TENSOR_FIELDS, ExpertWeights, hold_weights, stated_format
+from moe_hal._formats import Linear
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._layer import MoELayer
 from moe_hal._layer.forward import LayerForward
@@ -24,11 +26,24 @@ class _Form(NamedTuple):
     options: dict[str, Any]
 
 
+def _suffix(linear: Linear) -> str:
+    """Several formats have the same dtypes and shapes, so only a key keeps one from loading into another."""
+    if stated_format(linear) is None:
+        return ""
+    return f"_{linear.format.name}" + ("" if linear.zero is None else "_asym")
+
+
 def _form_of(prefix: str, weights: ExpertWeights | None) -> _Form | None:
     if weights is None:
         return None
-    fields = [name for name in TENSOR_FIELDS if name in _USUAL_FIELDS or getattr(weights, name) is not None]
-    return _Form({name: prefix + name for name in fields}, {name: getattr(weights, name) for name in _WEIGHT_OPTIONS})
+    attributes = {
+        field: prefix + field + ("" if part == "bias" else _suffix(linear))
+        for linear, fields in zip(weights.linears, FIELD_OF_PART, strict=True)
+        for part, field in fields.items()
+        if field in _USUAL_FIELDS or getattr(linear, part) is not None
+    }
+    ordered = {field: attributes[field] for field in TENSOR_FIELDS if field in attributes}
+    return _Form(ordered, {name: getattr(weights, name) for name in _WEIGHT_OPTIONS})
 
 
 class ModuleBase(LayerForward):
@@ -44,21 +59,40 @@ class ModuleBase(LayerForward):
             setattr(self, name, getattr(layer, name))
         self._routed_form, self._shared_form = _form_of("", layer.weights), _form_of("shared_", layer.shared)
 
-        tensors = {name: getattr(layer, name) for name in _TENSORS}
-        for prefix, weights in (("", layer.weights), ("shared_", layer.shared)):
-            tensors |= {prefix + name: getattr(weights, name, None) for name in TENSOR_FIELDS}
+        tensors = {name: (name, getattr(layer, name)) for name in _TENSORS}
+        for prefix, weights, form in (
+            ("", layer.weights, self._routed_form),
+            ("shared_", layer.shared, self._shared_form),
+        ):
+            attributes = {field: prefix + field for field in _USUAL_FIELDS} if form is None else form.attributes
+            tensors |= {name: (field, getattr(weights, field, None)) for field, name in attributes.items()}
         experts_are_narrow = layer.weights is not None and fw.dtype(layer.weights.down) != "float32"
-        for name, tensor in tensors.items():
+        for name, (field, tensor) in tensors.items():
             if tensor is None:
                 setattr(self, name, None)
                 continue
             # Casting a model must not reach these: it would change the experts chosen, or undo the quantisation.
             keeps_dtype = (
-                name.endswith(("selection_bias", "_scale"))
+                field.endswith(("selection_bias", "_scale"))
                 or fw.dtype(tensor) not in FLOATS
                 or (name == "router_weight" and fw.dtype(tensor) == "float32" and experts_are_narrow)
             )
             self._register(name, fw.detach(tensor), keeps_dtype)
+
+    def _check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Refuse weights that loading would cast from one format, or one kind of scale, to another."""
+        for form in filter(None, (self._routed_form, self._shared_form)):
+            has_scales = prefix + form.attributes["down_scale"] in state
+            for field, name in form.attributes.items():
+                own, given = getattr(self, name), state.get(prefix + name)
+                if own is None or not hasattr(given, "dtype") or field.endswith("bias"):
+                    continue
+                expected, found = (framework_of(tensor).dtype(tensor) for tensor in (own, given))
+                is_plain_cast = (
+                    name.endswith(field) and found in (*FLOATS, "float64") and (expected in FLOATS or has_scales)
+                )
+                if found != expected and not is_plain_cast:
+                    raise TypeError(f"{prefix}{name} has dtype {found}; expected {expected}, as the module holds it")
 
     def _register(self, name: str, tensor: Tensor, keeps_dtype: bool) -> None:
         """As a buffer if it keeps its dtype, and otherwise as a frozen parameter."""

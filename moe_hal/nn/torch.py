@@ -31,6 +31,10 @@ class MoE(ModuleBase, torch.nn.Module):  # type: ignore[misc]
         else:
             self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._check_state(state_dict, prefix)  # Paddle refuses another dtype by itself, but PyTorch casts
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         buffers = {id(buffer) for buffer in self._buffers.values()}
 

@@ -15,6 +15,7 @@ from moe_hal._base.validate import check_choice, check_count
 from moe_hal._contract import ExpertsCall, ExpertWeights, as_activation, with_linears
 from moe_hal._formats import FP8_BLOCK, cutting_steps, silence, take
 from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._frameworks.storage import check_all_stored
 from moe_hal.parallel._agreement import Step, facts_of_experts, facts_of_tokens, poisoned
 from moe_hal.parallel._group import Group, wrap_group
 from moe_hal.parallel._header import Plan, Sends
@@ -46,6 +47,7 @@ def shard_intermediate(weights: ExpertWeights, rank: int, num_ranks: int) -> Exp
     """
     if not isinstance(weights, ExpertWeights):
         raise TypeError(f"weights is a {type(weights).__name__}; expected an ExpertWeights")
+    check_all_stored(weights.tensors(), "weights.")
     size = weights.intermediate_size
     if rank not in range(check_count("num_ranks", num_ranks, size)):
         raise ValueError(f"rank is {rank!r}; expected 0 to {num_ranks - 1}")

@@ -56,7 +56,7 @@ def test_the_read_rate_counts_only_the_weights_in_use(capsys):
     options = "--framework", "numpy", "--op", "experts", "--tokens", "1", "--quantization", "int8", "--layout", "in_out"
     (result,) = report_of(capsys, *options)["results"]
     read = result["ratios"]["read_rate"] * result["read_bytes_per_second"] * result["seconds"]["moe_hal"]
-    assert read == pytest.approx(2 * 3 * 256 * 128)
+    assert read == pytest.approx(2 * (3 * 256 * 128 + 4 * (256 + 256)))  # two experts, with their scales
 
 
 def test_peers_that_fail_or_disagree_are_named_and_not_timed(capsys, monkeypatch):
@@ -105,3 +105,21 @@ def test_bad_options_are_named(options, capsys):
 def test_what_cannot_run_fails_and_says_why(options, message, capsys):
     assert main(["bench", "--framework", "numpy", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", ["int4 --group-size channel --zero-point", "nvfp4"])
+def test_4_bit_formats_are_timed(capsys, monkeypatch, options):
+    held, real = [], _cases.Options.quantized
+    monkeypatch.setattr(_cases.Options, "quantized", lambda *args: held.append(real(*args)) or held[-1])
+    where = "--framework", "numpy", "--tokens", "3", "--op", "experts", "grouped_gemm"
+    results = report_of(capsys, *where, "--quantization", *options.split())["results"]
+    assert [result["left_out"] for result in results] == [{}, {}]
+    linear = held[0].linears[0]
+    expected = ("nvfp4", 16, False) if options == "nvfp4" else ("int4", 256, True)
+    assert (linear.format.name, linear.group_size, linear.zero is not None) == expected
+
+
+@pytest.mark.parametrize("options", ["--zero-point", "--quantization mxfp4 --layout in_out"])
+def test_options_that_a_format_lacks_are_refused(capsys, options):
+    assert main([*SMALL, "--framework", "numpy", *options.split()]) != 0
+    assert "expected" in capsys.readouterr().err

@@ -97,6 +97,23 @@ def test_every_weight_option_reaches_the_kernel(target, torch):
     assert_same_bits(torch.compile(run, fullgraph=True, backend="eager")(x), run(x))
 
 
+@pytest.mark.parametrize("name", ["int4", "nvfp4", "int8_grouped"])
+def test_a_format_s_parts_reach_the_compiled_ops(target, torch, name):
+    weights = random_weights(EXPERTS, 128, 128, quantization=name, zero_point=name == "int4", activation="relu2")
+    config = mh.RouterConfig(2, "sqrtsoftplus")
+    module = make_layer(target, weights=target.weights(weights), config=config).as_module()
+    parts, format = module.weights.linears[0].tensors(), module.weights.format
+    data, offsets = parts.pop("data"), target.tensor(np.arange(EXPERTS + 1) * 2, "int32")
+
+    def run(x):
+        return module(x), mh.swiglu(mh.grouped_gemm(x, data, offsets, format=format, **parts), activation="relu2")
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (tokens(target, 21), tokens(target, 37)):
+        for result, expected in zip(compiled(x), run(x), strict=True):
+            assert_same_bits(result, expected)
+
+
 def test_fake_kernels_describe_the_real_results(target, torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 

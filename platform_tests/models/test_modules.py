@@ -1,7 +1,10 @@
 """The `torch.nn.Module` and `paddle.nn.Layer` forms."""
 
 import copy
+import dataclasses
+import itertools
 import sys
+import warnings
 
 import pytest
 from made_layers import make_layer, tokens
@@ -71,3 +74,74 @@ def test_parameters_that_torch_replaces_are_used(target, framework):
     assert_same_bits(framework.func.functional_call(module, source.state_dict(), (x,)), source(x))
     module.to("meta").load_state_dict(source.state_dict(), assign=True)
     assert_same_bits(module(x), source(x))
+
+
+def modules_by_format(target, seed=0):
+    """Among them are pairs whose tensors have the same shapes."""
+    floats = make_layer(target, seed=seed)
+    recipes = {
+        **{name: (name, {}) for name in ("int8", "mxfp4", "nvfp4")},
+        **{
+            name: (name, {})
+            for name in ("fp8_block", "fp8_channel", "fp8_tensor")
+            if target.fw.has_dtype("float8_e4m3fn")
+        },
+        "int8 by 32": ("int8", {"group_size": 32}),
+        "int4": ("int4", {"group_size": 32}),
+        "int4 with zeros": ("int4", {"group_size": 32, "zero_point": True}),
+    }
+    modules = {"dense": floats.as_module()}
+    for label, (name, options) in recipes.items():
+        routed, shared = (weights.quantize(name, **options) for weights in (floats.weights, floats.shared))
+        modules[label] = dataclasses.replace(floats, weights=routed, shared=shared).as_module()
+    return modules
+
+
+def parts_of(module):
+    return [to_numpy(tensor).copy() for held in (module.weights, module.shared) for tensor in held.tensors().values()]
+
+
+def load(target, parent, state, **options):
+    return parent.load_state_dict(state, **options) if target.framework == "torch" else parent.set_state_dict(state)
+
+
+def test_every_format_survives_saving_and_casting(target, framework, tmp_path):
+    sources, x, path = modules_by_format(target), tokens(target, 9), str(tmp_path / "state")
+    modules = list(modules_by_format(target, seed=5).items())[1:]
+    for label, module in modules:
+        framework.save(parent_of(framework, sources[label]).state_dict(), path)
+        load(target, parent_of(framework, module), framework.load(path))
+        assert_same_bits(module(x), sources[label](x), label)
+    for label, module in modules:
+        parent_of(framework, module).to(dtype=framework.float16)
+        for part, original in zip(parts_of(module), parts_of(sources[label]), strict=True):
+            assert_same_bits(part, original, label)
+
+
+def test_no_format_loads_silently_into_another(target, framework):
+    sources, modules = modules_by_format(target), modules_by_format(target, seed=5)
+    inferred = {"dense", "int8", "fp8_block"}
+    for theirs, ours in itertools.permutations(sources, 2):
+        state, before = parent_of(framework, sources[theirs]).state_dict(), parts_of(modules[ours])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                load(target, parent_of(framework, modules[ours]), state)
+            except (RuntimeError, TypeError, AssertionError, ValueError):
+                caught.append("raised")
+        assert any(w == "raised" or "Skip loading" in str(w.message) for w in caught), (theirs, ours)
+        if target.framework == "torch" or {theirs, ours} != inferred - {"dense"}:
+            for part, original in zip(parts_of(modules[ours]), before, strict=True):
+                assert_same_bits(part, original, f"{ours} before and after it was offered {theirs}")
+
+
+def test_torch_casts_no_scale_and_no_code(target, framework):
+    if target.framework != "torch":
+        pytest.skip("PyTorch only")
+    modules = modules_by_format(target)
+    state = modules["nvfp4"].state_dict()
+    state["down_scale_nvfp4"] = state["down_scale_nvfp4"].view(framework.uint8)
+    for module, given in ((modules["nvfp4"], state), (modules["int8"], modules["dense"].state_dict())):
+        with pytest.raises(TypeError, match="as the module holds it"):
+            module.load_state_dict(given, strict=False)
+    modules["int8"].load_state_dict({name: t.float() for name, t in modules["int8"].state_dict().items()})

@@ -79,6 +79,20 @@ def every_format_equals_one_process(job):
 
 
 @scenario
+def formats_with_more_parts_are_moved_and_cut(job):
+    has_fp8 = job.target.fw.has_dtype("float8_e4m3fn")
+    for name in ("int4", "nvfp4", "fp8_tensor") if has_fp8 else ("int4", "mxfp4"):
+        weights, slots = all_weights(7, name, zero_point=name == "int4"), 8 + job.size
+        ep = ExpertParallel(7, job.group, rebalance([1] * 7, slots, job.size))
+        local = local_weights(job, ep, weights)
+        ep.apply_placement(rebalance([1, 1, 1, 1, 9, 30, 50], slots, job.size), local)
+        x, routing, host = tokens_of(job, 32, 7)
+        check_result(job, ep.experts(x, routing, local), host, weights, f"{name} after a move")
+        tp, (x, routing, host) = TensorParallel(job.group), tokens_of(job, 32, 7, seed=0)
+        check_result(job, tp.experts(x, routing, local_weights(job, tp, weights)), host, weights, f"{name} in slices")
+
+
+@scenario
 def experts_that_the_ranks_do_not_divide(job):
     check_both_exchanges(job, 7, [9, 4, 6, 1], "7 experts")
     check_both_exchanges(job, 2, [9, 4, 6, 1], "ranks with no expert")

@@ -11,6 +11,7 @@ from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, MAX_WIDTH
 from moe_hal._base.validate import check_count
 from moe_hal._cli._shapes import SHAPES, Shape
 from moe_hal._contract import LAYOUTS, OPS
+from moe_hal._formats import QUANTIZATIONS, format_named
 from moe_hal._frameworks import FLOATS, FRAMEWORKS, framework_named, installed_frameworks
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _group_size(text: str) -> int | str:
+    return text if text == "channel" else _count(text)
 
 
 def _shape(text: str) -> tuple[str, Shape]:
@@ -47,7 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", nargs="+", action="extend", choices=OPS, help="default: all")
     add("--dtype", choices=FLOATS, default="bfloat16")
     add("--layout", choices=LAYOUTS, default="out_in", help="of moe_hal's weights; peers keep their own")
-    add("--quantization", choices=("int8", "fp8_block"), help="of moe_hal's weights; peers stay unquantised")
+    add("--quantization", choices=QUANTIZATIONS, help="of moe_hal's weights; peers stay unquantised")
+    add("--group-size", type=_group_size, help="for int4 and int8: 32, 64, 128 or channel (default: quantize's)")
+    add("--zero-point", action="store_true", help="for int4")
     add("--platform", help="fail if this platform is absent (default: the best present)")
     add("--framework", choices=FRAMEWORKS, help="default: PyTorch, which has the peers, then Paddle, then NumPy")
     add("--rounds", type=_count, default=5, help="each figure is the median of this many (default: 5)")
@@ -82,7 +89,15 @@ def run(args: argparse.Namespace) -> int:
     tokens = args.tokens or ([1, 16, 256] if target.device.kind == "cpu" else [1, 16, 256, 4096])
     shapes = args.shape or [_shape(name) for name in _DEFAULT_SHAPES]
     check_count("--tokens", max(tokens), MAX_ROWS // max(shape.top_k for _, shape in shapes))
-    options = _cases.Options(tokens, args.op or OPS, args.dtype, args.layout, args.quantization, args.rounds)
+    if args.quantization is None and (args.group_size or args.zero_point):
+        raise ValueError("--group-size or --zero-point is given; expected --quantization with it")
+    weights = args.dtype, args.layout, args.quantization
+    options = _cases.Options(tokens, args.op or OPS, *weights, args.rounds, args.group_size, args.zero_point)
+    if (
+        args.quantization
+        and args.layout not in format_named(args.quantization, isinstance(args.group_size, int)).layouts
+    ):
+        raise ValueError(f"--layout is {args.layout}, which {args.quantization} in groups lacks; expected out_in")
     report: dict[str, Any] = {**_machine.describe(target), **options._asdict(), "results": [], "skipped": {}}
     if not args.json:
         print(_report.heading(report), flush=True)

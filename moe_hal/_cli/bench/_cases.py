@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,12 +15,14 @@ from moe_hal._cli.bench import _inputs, _peers
 from moe_hal._cli.bench._inputs import Batch
 from moe_hal._cli.bench._machine import free_bytes
 from moe_hal._cli.bench._timing import Calls, time_in_turns
+from moe_hal._formats import FORMATS
 from moe_hal._frameworks import ITEM_SIZE
 from moe_hal.testing import Target, relative_error, to_numpy
 
 OURS, COMPOSITE = "moe_hal", "composite"
 _READS = ("read by sum", "read by matmul")
-_MOST_DISAGREEMENT = 0.15  # well above FP8's error, and well below that of a different formula
+# By the bits of a weight: well above what quantising loses, and well below the error of a different formula.
+_MOST_DISAGREEMENT = {None: 0.15, 8: 0.15, 4: 0.4}
 
 
 class Options(NamedTuple):
@@ -29,6 +32,14 @@ class Options(NamedTuple):
     layout: str
     quantization: str | None
     rounds: int
+    group_size: int | str | None = None
+    zero_point: bool = False
+
+    def quantized(self, weights: mh.ExpertWeights) -> mh.ExpertWeights:
+        if self.quantization is None:
+            return weights
+        groups: dict[str, Any] = {"group_size": None if self.group_size == "channel" else self.group_size}
+        return weights.quantize(self.quantization, zero_point=self.zero_point, **(groups if self.group_size else {}))
 
 
 class Case(NamedTuple):
@@ -53,7 +64,7 @@ class Bench:
         if needed > free:
             raise MemoryError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
         self.plain = [_inputs.random_layer(target, shape, options.dtype, seed) for seed in range(count)]
-        self.layers = [_inputs.converted(target, w, options.layout, options.quantization) for w in self.plain]
+        self.layers = [options.quantized(_inputs.in_layout(target, w, options.layout)) for w in self.plain]
         self.fp32: list[mh.ExpertWeights] = []
         if wants_experts and options.dtype != "float32" and _peers.fp32_peers(target) and needed + 4 * values < free:
             self.fp32 = [mh.ExpertWeights(w.gate_up.float(), w.down.float()) for w in self.plain]
@@ -77,7 +88,10 @@ class Bench:
         calls = []
         for batch in batches:
             w, (rows, offsets, _) = self.layers[batch.layer], mh.permute(batch.x, batch.ids, self.shape.experts)
-            calls.append(partial(mh.grouped_gemm, rows, w.gate_up, offsets, layout=w.layout, scale=w.gate_up_scale))
+            parts = w.linears[0].tensors()
+            calls.append(
+                partial(mh.grouped_gemm, rows, parts.pop("data"), offsets, layout=w.layout, format=w.format, **parts)
+            )
         yield Case("grouped_gemm", calls, {})
 
     def swiglu(self, batches: list[Batch]) -> Iterator[Case]:
@@ -112,7 +126,7 @@ class Bench:
         return contenders, matrix.shape[0] * 16384
 
 
-def _working_contenders(case: Case) -> tuple[dict[str, Calls], dict[str, str]]:
+def _working_contenders(case: Case, most_disagreement: float) -> tuple[dict[str, Calls], dict[str, str]]:
     """Runs each contender once. A rival that fails, or computes something else, is left out with its reason."""
     composites = [partial(call, backend=COMPOSITE) for call in case.calls]
     rivals: dict[str, Callable[[], Calls]] = {COMPOSITE: lambda: composites, **case.rivals}
@@ -126,7 +140,7 @@ def _working_contenders(case: Case) -> tuple[dict[str, Calls], dict[str, str]]:
             left_out[name] = describe(error).partition("\n")[0]
             continue
         gap = 0.0 if isinstance(ours, tuple) else relative_error(theirs, to_numpy(ours).astype("float64"))
-        if gap <= _MOST_DISAGREEMENT:
+        if gap <= most_disagreement:
             contenders[name] = calls
         else:
             left_out[name] = f"its result differs from moe_hal's by {gap:.2g}"
@@ -142,14 +156,15 @@ def _experts_ratios(
         if times := [seconds[name] for name in peers(bench.target) if name in seconds]:
             ratios[ratio] = min(times) / seconds[OURS]
     share = statistics.mean(batch.experts_used for batch in batches) / bench.shape.experts
-    weight_bytes = share * _inputs.layer_values(bench.shape) * ITEM_SIZE[fw.dtype(bench.layers[0].down)]
+    weight_bytes = share * sum(math.prod(t.shape) * ITEM_SIZE[fw.dtype(t)] for t in bench.layers[0].tensors().values())
     return {**ratios, "read_rate": weight_bytes / seconds[OURS] / read_rate}
 
 
 def _measure_case(bench: Bench, case: Case, batches: list[Batch]) -> dict[str, Any]:
     first = case.calls[0]
     chosen = mh.explain(first.func, *first.args, **first.keywords)
-    contenders, left_out = _working_contenders(case)
+    bits = FORMATS[bench.options.quantization or "dense"].bits
+    contenders, left_out = _working_contenders(case, _MOST_DISAGREEMENT[bits])
     # The read rate takes its turn with the rest, since on a shared machine it changes from minute to minute.
     reads, read_bytes = bench.reads() if case.name == "experts" else ({}, 0)
     timings = time_in_turns(bench.target, {**contenders, **reads}, bench.options.rounds)

@@ -56,11 +56,11 @@ def random_layer(target: Target, shape: Shape, dtype: str, seed: int) -> ExpertW
     )
 
 
-def converted(target: Target, weights: ExpertWeights, layout: str, quantization: str | None) -> ExpertWeights:
+def in_layout(target: Target, weights: ExpertWeights, layout: str) -> ExpertWeights:
     if layout != weights.layout:
         flipped = {name: target.fw.clone(target.fw.transpose(tensor)) for name, tensor in weights.tensors().items()}
         weights = dataclasses.replace(weights, layout=layout, **flipped)
-    return weights.quantize(quantization) if quantization else weights
+    return weights
 
 
 def batch_bytes(shape: Shape, tokens: int, layers: int) -> int:

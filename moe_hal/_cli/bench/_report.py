@@ -11,7 +11,8 @@ _RATIOS = {"composite": "x composite", "best_peer": "x best peer", "torch_fp32":
 
 def heading(report: dict[str, Any]) -> str:
     threads = f", {report['torch_threads']} thread(s)" if report["torch_threads"] else ""
-    weights = ", ".join(filter(None, (report["dtype"], report["layout"], report["quantization"])))
+    groups = report["group_size"] and f"group size {report['group_size']}", report["zero_point"] and "zero points"
+    weights = ", ".join(filter(None, (report["dtype"], report["layout"], report["quantization"], *groups)))
     return (
         f"{report['platform']}: {report['hardware']}{threads}\n"
         f"{', '.join(f'{name} {version}' for name, version in report['versions'].items())}\n"
