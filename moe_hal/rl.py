@@ -66,7 +66,8 @@ class RoutingRecord:
         if not fw.is_contiguous(buffer):
             raise ValueError(f"buffer has strides {list(fw.strides(buffer))}; expected a contiguous tensor")
         self._buffer, self._num_experts = buffer, int(num_experts)
-        self._skips = _Skips(fw, buffer) if (fw.dtype(buffer), num_experts) == ("uint8", 256) else None
+        with fw.on_device_of(buffer):
+            self._skips = _Skips(fw, buffer) if (fw.dtype(buffer), num_experts) == ("uint8", 256) else None
 
     @property
     def buffer(self) -> Tensor:
@@ -77,8 +78,12 @@ class RoutingRecord:
         fw, tokens = self._fw, self._check(layer, positions)
         check_tensor("topk_ids", topk_ids, (tokens, self._buffer.shape[2]), INDICES, ("buffer", self._buffer))
         check_all_stored({"topk_ids": topk_ids})
-        if tokens == 0:
-            return
+        if tokens:
+            with fw.on_device_of(self._buffer):
+                self._write(layer, positions, topk_ids)
+
+    def _write(self, layer: int, positions: Tensor, topk_ids: Tensor) -> None:
+        fw, tokens = self._fw, positions.shape[0]
         is_real, rows = self._locate(layer, positions)
         # Leaving out the padding would need its count on the host. So it repeats the write of the last real
         # token, or, if there is none, writes the first row back as it was.
@@ -107,7 +112,11 @@ class RoutingRecord:
         fw = self._fw
         if self._check(layer, positions) == 0:
             return fw.zeros((0, self._buffer.shape[2]), "int32", positions)
-        is_real, rows = self._locate(layer, positions)
+        with fw.on_device_of(self._buffer):
+            return self._read(layer, positions)
+
+    def _read(self, layer: int, positions: Tensor) -> Tensor:
+        fw, (is_real, rows) = self._fw, self._locate(layer, positions)
         ids = fw.take(self._buffer.reshape([-1, self._buffer.shape[2]]), rows)
         ids = ids if fw.dtype(ids) in INDICES else fw.cast(ids, "int32")
         if self._skips is not None:  # the caller may since have written to the buffer itself

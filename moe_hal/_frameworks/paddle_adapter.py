@@ -169,7 +169,8 @@ class PaddleFramework(Framework):
     def clone(self, tensor: Tensor) -> Tensor:
         if 0 in tensor.shape:
             return self.empty(tensor.shape, self.dtype(tensor), tensor)
-        return paddle.assign(tensor.detach())
+        with self.on_device_of(tensor):
+            return paddle.assign(tensor.detach())
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         if tensor.dtype == _DTYPES[dtype]:
@@ -179,7 +180,8 @@ class PaddleFramework(Framework):
         if _DTYPES[dtype] in _HALVES and tensor.place.is_cpu_place() and _cpu_casts_truncate():
             with np.errstate(all="ignore"):
                 return self.from_numpy(self.to_numpy(tensor).astype(dtype))
-        return tensor.astype(_DTYPES[dtype])
+        with self.on_device_of(tensor):
+            return tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         if not _has_views() and (target.shape, target.dtype) == (source.shape, source.dtype) and 0 not in source.shape:
@@ -195,7 +197,8 @@ class PaddleFramework(Framework):
         if 0 in source.shape:
             return
         alias = _assignable(target)
-        alias[key] = _assignable(source)
+        with self.on_device_of(target):
+            alias[key] = _assignable(source)
         if self.pointer(alias) != self.pointer(target):
             # A device that lacks the kernel leaves the result in new memory.
             if not target.is_contiguous():

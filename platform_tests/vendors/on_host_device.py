@@ -92,6 +92,17 @@ def test_ops_and_layers_run_on_their_tensors_device(second_device):
     assert_close(weights.quantize("int8").dequantize("float32").down, weights.down, 0.01)
 
 
+def test_weights_and_records_are_written_on_their_own_device(second_device):
+    (_, (_, ids), weights), new = layer(second_device), random_weights(4, 32, 16, seed=1)
+    mh.rl.update_weights(weights, second_device.weights(new))
+    assert_close(weights.down, new.down)
+    assert_close(mh.parallel.shard_intermediate(weights, 1, 2).down, new.down[:, :, 8:])
+    record = mh.rl.RoutingRecord(second_device.tensor(np.zeros((9, 1, 2)), "int32"), 4)
+    positions = second_device.tensor(np.arange(9))
+    record.write(0, positions, ids)
+    assert_close(record.read(0, positions), ids, 0)
+
+
 def test_wrong_vendor_op_is_demoted_and_fails_the_suite(monkeypatch):
     install_ops(monkeypatch, paddlenlp_ops("exclusive range"))
     with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):
