@@ -6,9 +6,9 @@ from moe_hal.plugin import Backend, Evidence, Kernel, hardware_of
 
 
 def _kernels() -> list[Kernel]:
-    from moe_hal.backends.hpu._experts import KERNELS
+    from moe_hal.backends.hpu import _experts, _mxfp4
 
-    return KERNELS
+    return [*_experts.KERNELS, *_mxfp4.KERNELS]
 
 
 BACKEND = Backend(

@@ -130,15 +130,22 @@ def experts_objection(
     *,
     layouts: Sequence[str] = ("out_in",),
     weight_at: Sequence[str] = ("output",),
+    interleaved: bool = False,
+    biased: bool = False,
 ) -> str | None:
-    """For an op that computes plain gated experts. Its kernel lists the formats and activations."""
+    """For an op that computes gated experts, which are `interleaved` and `biased` always or never.
+
+    Its kernel lists the formats and activations.
+    """
     weights = call.weights
+    gate = "interleaved" if interleaved else "in the first half, not interleaved"
+    has_biases = {weights.gate_up_bias is not None, weights.down_bias is not None}
     return (
         dtype_objection(call, dtypes)
         or _repacking_objection(call.fw, weights.gate_up, weights.down)
         or unless_among("layout", weights.layout, layouts)
         or unless_among("weight_at", call.weight_at, weight_at)
-        or ("it needs the gate in the first half, not interleaved" if weights.interleaved else None)
-        or ("it adds no biases" if weights.gate_up_bias is not None or weights.down_bias is not None else None)
+        or (f"it needs the gate {gate}" if weights.interleaved != interleaved else None)
+        or (None if has_biases == {biased} else "it needs both biases" if biased else "it adds no biases")
         or ("its vendor does not promise batch invariance" if call.batch_invariant else None)
     )

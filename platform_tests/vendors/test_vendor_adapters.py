@@ -68,8 +68,11 @@ def test_adapter_is_chosen(monkeypatch, vendor, op):
     ],
 )
 def test_adapter_passes_the_conformance_suite(monkeypatch, vendor, op):
-    target, cases = install(monkeypatch, vendor), [case for case in conformance.cases(op) if not case.large]
+    target, small = install(monkeypatch, vendor), [case for case in conformance.cases(op) if not case.large]
     for kernel in [name for name in conformance.kernels(target, op) if name.startswith(f"{backend_of(vendor)}:")]:
+        # The extra cases are for the newer formats, of which the vendors take only MXFP4.
+        is_mxfp4 = kernel in ("hpu:habana_mxfp4", "hpu:habana_gpt_oss")
+        cases = [case for case in small if ("mxfp4" in case.name if is_mxfp4 else not case.extra)]
         results = [conformance.run(case, target, kernel) for case in cases]
         assert [str(result) for result in results if result.status == "fail"] == []
         assert any(result.status == "pass" for result in results), kernel
@@ -168,7 +171,7 @@ def test_paddle_xpu_serves_int8(monkeypatch):
 def test_missing_package_warns_once_and_shows_in_info(monkeypatch, capsys, vendor):
     framework, hardware, ops = VENDORS[vendor]
     target = pose_as(monkeypatch, framework, hardware)
-    for package in ops(None):
+    for package in ops(None).keys() - {framework}:
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.warns(mh.FallbackWarning, match="cannot be imported") as caught:
         assert_right("experts", arguments(target, "experts"))

@@ -22,6 +22,7 @@ from moe_hal._frameworks import framework_named, framework_of, installed_framewo
 from moe_hal.testing import Target
 
 HALVES = ("bfloat16", "float16")
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
 def read(tensor, dtypes, shape):
@@ -210,7 +211,65 @@ def habana(fault):
         assert not expert_range
         return gaudi_experts(*tensors, permuted_weights, activation, first, last, dtypes, fault)
 
-    return {"habana_frameworks.torch.core": [], "torch.ops.hpu": [mixture_of_experts]}
+    def mxfp4_experts(x, ids, weights, projections, activate, *, block_size, permuted_weights, is_fp4, **expert_range):
+        """`projections` holds the lists of packed weights, scales and biases, for each of the two GEMMs."""
+        assert (block_size, permuted_weights, is_fp4) == (32, True, True)
+        if not is_lazy() and not compiled_by:
+            pytest.fail("the op is blocked in eager mode, where it can hang the card")
+        values, slots = read(x, "bfloat16", (None, None)), read(ids, "int32", (len(x), None))
+        factors, y = read(weights, "bfloat16", slots.shape), np.zeros(values.shape)
+        assert expert_range == {"experts_min": 0, "experts_max": len(projections[0][0]) - 1} and slots.min() >= 0
+
+        def project(rows, expert, packed, scales, biases=None):
+            codes = read(packed[expert], "uint8", (None, rows.shape[1] // 2)).astype(np.uint8)
+            nibbles = np.stack([codes & 15, codes >> 4][:: -1 if fault == "high nibble first" else 1], axis=2)
+            powers = read(scales[expert], "uint8", (len(codes), rows.shape[1] // 32)) - 127
+            matrix = E2M1[nibbles].reshape(len(codes), -1) * np.exp2(powers).repeat(32, axis=1)
+            return rows @ matrix.T + (0 if biases is None else read(biases[expert], "bfloat16", (len(codes),)))
+
+        for expert in np.unique(slots[slots <= expert_range["experts_max"]]):
+            tokens, chosen = np.nonzero(slots == expert)
+            assert len(set(tokens)) == len(tokens), "only top-k ids are documented"
+            hidden = rounded(activate(project(values[tokens], expert, *projections[0])), x)
+            y[tokens] += factors[tokens, chosen][:, None] * project(hidden, expert, *projections[1])
+        return new(y, x)
+
+    def mxfp4_fused_weights(x, ids, weights, w12, w3, d_scale_w12, d_scale_w3, *, activation, **options):
+        activate = functools.partial(gated, fault=fault, activation=activation)
+        return mxfp4_experts(x, ids, weights, [(w12, d_scale_w12), (w3, d_scale_w3)], activate, **options)
+
+    def bias_mxfp4_fused_weights(x, ids, weights, w12, w3, b12, b3, s12, s3, *, alpha=1.702, limit=7.0, **options):
+        def activate(projected):
+            gate, up = np.minimum(projected[:, ::2], limit), projected[:, 1::2].clip(-limit, limit)
+            return gate * np.exp(-np.logaddexp(0, -alpha * gate)) * (up + 1)
+
+        return mxfp4_experts(x, ids, weights, [(w12, s12, b12), (w3, s3, b3)], activate, **options)
+
+    def is_lazy():
+        return fault == "lazy mode"
+
+    def compile(function, *, backend, fullgraph):
+        assert backend == "hpu_backend" and not is_lazy()
+
+        def compiled(*args, **kwargs):
+            compiled_by.append(backend)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                compiled_by.pop()
+
+        return compiled
+
+    compiled_by = []
+    if fault != "before MXFP4":
+        mixture_of_experts.mxfp4_fused_weights = mxfp4_fused_weights
+        mixture_of_experts.bias_mxfp4_fused_weights = bias_mxfp4_fused_weights
+    return {
+        "habana_frameworks.torch.core": [],
+        "habana_frameworks.torch.utils.internal": [is_lazy],
+        "torch.ops.hpu": [mixture_of_experts],
+        "torch": [compile],
+    }
 
 
 @functools.cache
@@ -391,7 +450,7 @@ def install_ops(monkeypatch, packages):
     for package, functions in packages.items():
         if package == "torch.ops.hpu":
             module = sys.modules["torch"].ops.hpu
-        elif package.startswith("paddle."):
+        elif package == "torch" or package.startswith("paddle."):
             module = importlib.import_module(package)
         else:
             module = ModuleType(package)
