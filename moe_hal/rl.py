@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_count, check_size
-from moe_hal._contract import TENSOR_FIELDS, ExpertWeights
+from moe_hal._contract import TENSOR_FIELDS, ExpertWeights, quantize_like
 from moe_hal._frameworks import FLOATS, INDICES, Framework, Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
-from moe_hal._frameworks.storage import check_all_stored
+from moe_hal._frameworks.chunking import chunks, scratch_values
+from moe_hal._frameworks.storage import check_all_stored, is_read_only, share_elements
 from moe_hal._frameworks.writes import lasting, put_rows
 
 __all__ = ["RoutingRecord", "update_weights"]
 
 _LARGEST_ID = {"uint8": 255, "int16": 32767, "int32": MAX_EXPERTS, "int64": MAX_EXPERTS}
+# The least size that rounds to infinity.
+_OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": (2 - 2**-8) * 2.0**127}
 
 
 class _Skips:
@@ -145,27 +149,72 @@ def update_weights(weights: ExpertWeights, new: ExpertWeights) -> None:
     """Overwrite `weights` with `new`, scales and biases included. No address changes, so captured graphs follow.
 
     `new` is on the same device, in the same layout. Float weights are cast, or quantised if `weights` is.
-    If the two do not match, nothing is written.
+    If the two do not match, or a value is too large for its new dtype, nothing is written.
     """
     for name, value in (("weights", weights), ("new", new)):
         if not isinstance(value, ExpertWeights):
             raise TypeError(f"{name} is a {type(value).__name__}; expected an ExpertWeights")
-    for option in ("layout", "interleaved", "activation"):
+        check_all_stored(value.tensors(), f"{name}.")
+    fw, targets = framework_of(weights.down), weights.tensors()
+    check_tensor("new.down", new.down, "EMN", (framework_of(new.down).dtype(new.down),), ("weights.down", weights.down))
+    with fw.plain_arithmetic(weights.down):
+        sources = _in_format_of(weights, new).tensors()
+        for name in TENSOR_FIELDS:
+            if (name in targets) != (name in sources):
+                raise ValueError(f"only one of weights and new has {name}; expected both or neither")
+        for name, target in targets.items():
+            # A rounded scale would no longer be the one that its values were quantised with.
+            may_cast = fw.dtype(target) in FLOATS and not name.endswith("scale")
+            dtypes = FLOATS if may_cast else (fw.dtype(target),)
+            check_tensor(f"new.{name}", sources[name], target.shape, dtypes, (f"weights.{name}", target))
+            if is_read_only(target):
+                raise ValueError(f"weights.{name} is read-only; expected a writable array")
+            _check_range(fw, name, sources[name], fw.dtype(target))
+        # A source that shares memory with a target would be overwritten before it is read.
+        sources = {
+            name: fw.clone(fw.detach(source)) if _is_among(fw, source, targets.values()) else fw.detach(source)
+            for name, source in sources.items()
+            if source is not targets[name]
+        }
+        for name, source in sources.items():
+            fw.copy_into(targets[name], fw.cast(source, fw.dtype(targets[name])))
+
+
+def _in_format_of(weights: ExpertWeights, new: ExpertWeights) -> ExpertWeights:
+    format = weights.linears[0].format
+    quantizes = weights.quantization is not None and new.quantization is None
+    if not quantizes and new.linears[0].format is not format:
+        wanted = "floats" if weights.quantization is None else format.name
+        raise ValueError(f"new is {new.linears[0].format.name}; expected {wanted}, like weights")
+    options = ["interleaved", "activation"]
+    options += [] if quantizes else ["power_of_two_scales"]
+    options += [] if quantizes and new.layout not in format.layouts else ["layout"]  # quantising then transposes
+    for option in options:
         if getattr(new, option) != getattr(weights, option):
             raise ValueError(f"new.{option} is {getattr(new, option)!r}; expected {getattr(weights, option)!r}")
-    check_all_stored(weights.tensors(), "weights.")
-    check_all_stored(new.tensors(), "new.")
-    if weights.quantization is not None and new.quantization is None:
-        new = new.quantize(weights.quantization, power_of_two_scales=weights.power_of_two_scales)
-    if new.quantization != weights.quantization:
-        raise ValueError(f"new is {new.quantization}; expected {weights.quantization or 'floats'}, like weights")
+    if not quantizes:
+        return new
+    fw, quantized = framework_of(new.down), quantize_like(new, weights)
+    for name, linear in zip(("gate_up", "down"), quantized.linears, strict=True):
+        if fw.dtype(linear.scale) == "float16" and not fw.is_capturing(fw.device(new.down)):
+            is_infinite = fw.cast(linear.scale, "float32").reshape([-1]) >= math.inf
+            if fw.to_numpy(fw.max(fw.cast(is_infinite, "float32"))).item():
+                raise ValueError(f"new.{name} holds a value too large for the float16 scales of weights")
+    return quantized
 
-    fw, targets, sources = framework_of(weights.down), weights.tensors(), new.tensors()
-    for name in TENSOR_FIELDS:
-        if (name in targets) != (name in sources):
-            raise ValueError(f"only one of weights and new has {name}; expected both or neither")
-    for name, target in targets.items():
-        dtypes = FLOATS if fw.dtype(target) in FLOATS else (fw.dtype(target),)
-        check_tensor(f"new.{name}", sources[name], target.shape, dtypes, (f"weights.{name}", target))
-    for name, target in targets.items():
-        fw.copy_into(target, fw.cast(fw.detach(sources[name]), fw.dtype(target)))
+
+def _is_among(fw: Framework, tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    return any(share_elements(fw, tensor, other) for other in others)
+
+
+def _check_range(fw: Framework, name: str, source: Tensor, dtype: str) -> None:
+    """Refuse a finite value that a cast to `dtype` would make infinite. That waits for the device."""
+    limit = _OVERFLOWS_AT.get(dtype, math.inf)
+    if _OVERFLOWS_AT.get(fw.dtype(source), math.inf) <= limit or fw.is_capturing(fw.device(source)):
+        return
+    largest = []
+    for part in chunks(source.shape[0], math.prod(source.shape[1:]), scratch_values(fw, source)):
+        sizes = fw.abs(fw.cast(fw.detach(source)[part], "float32")).reshape([-1])
+        largest.append(fw.max(fw.where(sizes < math.inf, sizes, 0.0)))
+    if (size := float(fw.to_numpy(fw.concat(largest)).max())) >= limit:
+        raise ValueError(f"new.{name} holds a value of size {size:g}; expected less than {limit:g}, to fit {dtype}")

@@ -11,10 +11,12 @@ from moe_hal._formats.fp8 import FP8_BLOCK
 from moe_hal._formats.table import FORMATS, QUANTIZATIONS, format_named
 from moe_hal._frameworks import Framework, Tensor, framework_of
 from moe_hal._frameworks.chunking import chunks, scratch_values
+from moe_hal._frameworks.storage import check_all_stored
 
 
 def _runs(fw: Framework, linear: Linear) -> Iterator[tuple[int, Tensor]]:
     """The first expert of each run, and the run's matrices in fp32."""
+    check_all_stored(linear.tensors(), "the weights' ")
     padded = (linear.outputs + -linear.outputs % FP8_BLOCK) * (linear.inputs + -linear.inputs % FP8_BLOCK)
     plain = linear._replace(bias=None).map(fw.detach)
     for part in chunks(linear.experts, padded, scratch_values(fw, linear.data)):

@@ -71,9 +71,12 @@ def check_storage(fw: Framework, name: str, tensor: Tensor) -> None:
 
 
 def check_all_stored(tensors: Mapping[str, Tensor | None], prefix: str = "") -> None:
-    """`check_storage` for those that are present, before the framework's own ops read or write them."""
+    """`check_storage` for those that are present, before the framework's own ops read or write them.
+
+    Those ops take tensors that are being traced, and meta ones, and read neither.
+    """
     for name, tensor in tensors.items():
-        if tensor is not None and not is_traced(tensor):
+        if tensor is not None and not is_traced(tensor) and not getattr(tensor, "is_meta", False):
             check_storage(framework_of(tensor, prefix + name), prefix + name, tensor)
 
 

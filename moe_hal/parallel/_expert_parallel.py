@@ -130,8 +130,7 @@ class ExpertParallel(Member):
         if not self.local_experts:
             return None
         fw = framework_of(weights.down)
-        if fw.device(weights.down).kind != "meta":
-            check_all_stored(weights.tensors(), "weights.")
+        check_all_stored(weights.tensors(), "weights.")
         index = fw.from_numpy(np.array(self.local_experts, np.int32), fw.device(weights.down))
         part = dataclasses.replace(weights, **{k: fw.take(fw.detach(t), index) for k, t in weights.tensors().items()})
         self._step.layers.note_shard(weights.down, part.down, self.local_experts)

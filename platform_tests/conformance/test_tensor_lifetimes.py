@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal.parallel import ExpertParallel
+from moe_hal.parallel import ExpertParallel, shard_intermediate
 from moe_hal.rl import RoutingRecord, update_weights
 from moe_hal.testing import Target, assert_close, assert_same_bits, random_routing, random_weights, to_numpy
 
@@ -57,6 +57,8 @@ OPS = {
     "invariant layer": lambda t: t.layer(batch_invariant=True)(t.x, replay_ids=t.ids),
     "read": lambda t: RoutingRecord(t.buffer, E).read(0, t.positions),
     "shard": lambda t: ExpertParallel(E).shard(t.weights).down,
+    "quantize": lambda t: mh.ExpertWeights(t.gate_up, t.down).quantize("int8").down_scale,
+    "dequantize": lambda t: mh.ExpertWeights(t.gate_up, t.down).dequantize("float16").down,
     "dispatch": lambda t: ExpertParallel(E).dispatch(t.x, (t.routing_weights, t.ids)).x,
 }
 WRITES = {
@@ -148,6 +150,14 @@ def test_lazily_negated_views_have_their_own_sign(target, op):
                     tensors.used.clear()
                     assert_close(call(tensors), expected)
                 assert negated.is_neg()
+
+
+def test_freed_weights_are_not_sliced():
+    torch = pytest.importorskip("torch")
+    weights = mh.ExpertWeights(torch.ones(2, 8, 4), torch.ones(2, 4, 4))
+    weights.down.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"weights.down .*freed"):
+        shard_intermediate(weights, 0, 2)
 
 
 def test_a_wrapper_subclass_is_named_with_its_parts():

@@ -45,7 +45,10 @@ def on_device():
 
 @contextlib.contextmanager
 def no_waiting(job):
-    with mock.patch.object(job.target.fw, "to_numpy", side_effect=AssertionError("it waited for the device")):
+    fw = job.target.fw
+    # Paddle 2's CPU casts go through NumPy, so there only the reading of headers is ruled out.
+    reader = (Lockstep, "_read") if (fw.name, fw.version[0]) == ("paddle", "2") else (fw, "to_numpy")
+    with mock.patch.object(*reader, side_effect=AssertionError("it waited for the device")):
         yield
 
 

@@ -166,6 +166,88 @@ def test_an_update_that_does_not_fit_writes_nothing():
     assert_same_bits(weights.gate_up, random_weights(2, 8, 4).gate_up)
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"format": "fp8_block", "power_of_two_scales": True},
+        {"format": "fp8_tensor"},
+        {"format": "int8", "group_size": 64},
+        {"format": "int4", "group_size": 32, "zero_point": True},
+        {"format": "int4", "group_size": None},
+        {"format": "mxfp4"},
+        {"format": "nvfp4"},
+    ],
+    ids=lambda recipe: "-".join(map(str, recipe.values())),
+)
+def test_floats_are_quantised_as_the_weights_were(target, recipe):
+    if "fp8" in recipe["format"] and not target.fw.has_dtype("float8_e4m3fn"):
+        pytest.skip("needs FP8 tensors")
+    old, new = (target.weights(random_weights(2, 128, 128, "bfloat16", layout="in_out", seed=seed)) for seed in (0, 1))
+    served, expected = old.quantize(**recipe), new.quantize(**recipe)
+    for source in new, expected:
+        update_weights(served, old)
+        update_weights(served, source)
+        for name, tensor in expected.tensors().items():
+            assert_same_bits(getattr(served, name), tensor)
+
+
+def test_quantised_weights_must_have_been_quantised_alike():
+    floats = random_weights(2, 128, 128, "bfloat16")
+    fp8, int4 = floats.quantize("fp8_block"), floats.quantize("int4")
+    wide = {name: tensor.astype("float32") for name, tensor in int4.tensors().items() if name.endswith("scale")}
+    for weights, new, message in [
+        (fp8, floats.quantize("fp8_block", power_of_two_scales=True), "new.power_of_two_scales is True"),
+        (floats.quantize("fp8_block", power_of_two_scales=True), fp8, "new.power_of_two_scales is False"),
+        (floats.quantize("int8"), floats.quantize("int8", group_size=32), "new is int8_grouped; expected int8"),
+        (floats.quantize("int4", group_size=64), floats.quantize("int4", group_size=32), "new.gate_up_scale has shape"),
+        (int4, floats.quantize("int4", zero_point=True), "only one of weights and new has gate_up_zero"),
+        (int4, dataclasses.replace(int4, **wide), "new.gate_up_scale has dtype float32"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            update_weights(weights, new)
+
+
+@pytest.mark.parametrize("name", ["down", "down_bias"])
+@pytest.mark.parametrize(
+    ("source", "dtype", "fits", "too_large"),
+    [
+        ("float32", "float16", 65519, 65520),
+        ("bfloat16", "float16", 65280, 65536),
+        ("float32", "bfloat16", 3.39e38, 3.4e38),
+    ],
+)
+def test_a_value_that_would_become_infinite_writes_nothing(target, name, source, dtype, fits, too_large):
+    old, new = random_weights(2, 8, 4, dtype, biases=True), random_weights(2, 8, 4, source, biases=True, seed=1)
+    served, values = target.weights(old), getattr(new, name)
+    values.flat[-3:] = np.nan, np.inf, -too_large  # the first two are the trainer's own, and must hide nothing
+    with pytest.raises(ValueError, match=f"new.{name} holds a value of size .* to fit {dtype}"):
+        update_weights(served, target.weights(new))
+    assert_same_bits(served.gate_up, old.gate_up)
+    values.flat[-3:] = 0, 0, -fits
+    update_weights(served, target.weights(new))
+    assert_same_bits(getattr(served, name), values.astype(dtype))
+
+
+def test_a_value_too_large_for_a_half_scale_writes_nothing():
+    served, new = random_weights(2, 128, 128, "float16").quantize("int4"), random_weights(2, 128, 128, seed=1)
+    before, new.down[1, 0, 0] = served.gate_up.copy(), 1e6
+    with pytest.raises(ValueError, match="too large"):
+        update_weights(served, new)
+    assert_same_bits(served.gate_up, before)
+
+
+def test_an_update_may_read_the_memory_that_it_overwrites():
+    memory = normal(0, 2, 2, 8, 8)
+    before, (first, second) = memory.copy(), memory
+    update_weights(mh.ExpertWeights(first, second[:, :, :4]), mh.ExpertWeights(second, first[:, :, :4]))
+    assert_same_bits(first, before[1])
+    assert_same_bits(second[:, :, :4], before[0, :, :, :4])
+    second.flags.writeable = False
+    with pytest.raises(ValueError, match=r"weights\.down is read-only"):
+        update_weights(mh.ExpertWeights(first, second[:, :, :4]), random_weights(2, 8, 4))
+    assert_same_bits(first, before[1])
+
+
 def test_a_bad_record_is_named():
     buffer = np.zeros((4, 2, K), np.uint8)
     record, positions = RoutingRecord(buffer, E), np.arange(3)
