@@ -1,6 +1,7 @@
 """What a backend is written against. In-tree backends import nothing else of moe_hal."""
 
 from moe_hal._base.errors import KernelFailedError, KernelUnavailable, warn_once
+from moe_hal._base.limits import MAX_ROWS
 from moe_hal._contract import (
     SCORINGS,
     Activation,
@@ -28,7 +29,7 @@ from moe_hal._dispatch.platform import hardware_of, platform_of
 from moe_hal._dispatch.tracing import run_call
 from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, round_rows_to_fp8
 from moe_hal._frameworks import CPU, FLOATS, INDICES, ITEM_SIZE, Device, Framework, Tensor, framework_of
-from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.checks import check_stored_tensor as check_tensor
 from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
 from moe_hal._frameworks.writes import spread
 from moe_hal._kit.cache import cached_build
@@ -52,6 +53,7 @@ __all__ = [
     "FP8_BLOCK",
     "INDICES",
     "ITEM_SIZE",
+    "MAX_ROWS",
     "SCORINGS",
     "Activation",
     "Backend",

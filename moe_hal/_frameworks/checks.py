@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from moe_hal._frameworks import Tensor, framework_of
+from moe_hal._frameworks.storage import check_all_stored
 
 
 def check_tensor(
@@ -29,3 +30,14 @@ def check_tensor(
     ):
         raise ValueError(f"{name} has shape {list(sizes)}; expected [{', '.join(map(str, shape))}]")
     return sizes
+
+
+def check_stored_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int | str], dtypes: Sequence[str], beside: tuple[str, Tensor] | None
+) -> tuple[int, ...]:
+    """Check a tensor that is about to be read or written, its memory included, and return its shape.
+
+    A letter in `shape` matches any size. `beside` is the name and value of a tensor whose device it must share.
+    """
+    check_all_stored({name: tensor})
+    return check_tensor(name, tensor, shape, dtypes, beside)

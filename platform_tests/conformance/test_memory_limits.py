@@ -53,6 +53,9 @@ CALLS = {
     "noaux_tc": lambda: fastdeploy.noaux_tc(LOGITS, LOGITS, 1, 1, K, True, 1.0),
     "get_moe_scores": lambda: fastdeploy.get_moe_scores(LOGITS, 1, 1, K, 1.0, BIAS),
     "moe_ffn": lambda: fastdeploy.moe_ffn(X, IDS, ROUTING_WEIGHTS, WEIGHTS),
+    "ep_prefill_ffn": lambda: fastdeploy.ep_prefill_ffn(
+        (vast(T, 128, dtype="float8_e4m3fn"), vast(T, 1)), IDS, ROUTING_WEIGHTS, [], random_weights(1, 128, 4)
+    ),
 }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
+from moe_hal.integrations.fastdeploy import get_moe_scores
 from moe_hal.parallel import ExpertParallel, shard_intermediate
 from moe_hal.rl import RoutingRecord, update_weights
 from moe_hal.testing import Target, assert_close, assert_same_bits, random_routing, random_weights, to_numpy
@@ -20,6 +21,7 @@ def arrays():
     floats = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     routing_weights, ids = random_routing(T, E, K)
     integers = {"ids": ids, "record": ids, "offsets": np.int32([0, 1, 2, 3, 4]), "positions": np.arange(T)}
+    integers["loads"] = np.zeros(E, np.int32)
     return floats | integers | weights.tensors() | {"routing_weights": routing_weights, "buffer": ids[:, None]}
 
 
@@ -70,6 +72,10 @@ WRITES = {
     "update_weights": (lambda t: update_weights(t.weights, t.other_weights()), "down"),
     "apply_placement": (lambda t: ExpertParallel(E).apply_placement([1, 0, 3, 2], t.weights), "down"),
     "record": (OPS["layer"], "record"),
+    "FastDeploy's loads": (
+        lambda t: get_moe_scores(t.logits, 1, 1, K, 1.0, t.bias, False, t.ids, t.positions, t.loads),
+        "loads",
+    ),
     "write": (lambda t: RoutingRecord(t.buffer, E).write(0, t.positions, t.ids), "buffer"),
 }
 ENTRIES = OPS | {name: call for name, (call, _) in WRITES.items()}

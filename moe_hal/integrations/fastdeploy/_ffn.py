@@ -10,6 +10,8 @@ from moe_hal import ExpertWeights, UnsupportedError, experts
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
 from moe_hal.plugin import (
     FP8_BLOCK,
+    INDICES,
+    MAX_ROWS,
     ExpertsCall,
     KernelFailedError,
     Tensor,
@@ -52,7 +54,7 @@ def ep_prefill_ffn(
             may be empty, as it is when DeepEP does not count. Paddle's own ops wait for the host, so they
             are used only if it shows that DeepEP has waited too.
     """
-    x = _dequantized(*recv_x) if isinstance(recv_x, tuple | list) else recv_x
+    x = _dequantized(recv_x, recv_topk_idx, weights) if isinstance(recv_x, tuple | list) else recv_x
     call, counts = _as_call(x, recv_topk_idx, recv_topk_weights, weights), recv_num_tokens_per_expert_list
     counts = list(counts.tolist() if hasattr(counts, "tolist") else counts)
     if len(counts) not in (0, weights.num_experts) or not all(
@@ -64,8 +66,15 @@ def ep_prefill_ffn(
     return _run(call, may_wait=any(counts))
 
 
-def _dequantized(values: Tensor, scales: Tensor) -> Tensor:
-    rows, hidden = check_tensor("recv_x[0]", values, ("N", "H"), ("float8_e4m3fn",), None)
+def _dequantized(pair: Sequence[Tensor], ids: Tensor, weights: ExpertWeights) -> Tensor:
+    values, scales = pair
+    # The op's own checks come only after these rows have been widened.
+    rows, hidden = check_tensor(
+        "recv_x[0]", values, ("N", getattr(weights, "hidden_size", "H")), ("float8_e4m3fn",), None
+    )
+    _, top_k = check_tensor("recv_topk_idx", ids, (rows, "K"), INDICES, ("recv_x[0]", values))
+    if rows * top_k > MAX_ROWS:
+        raise ValueError(f"recv_topk_idx has {rows * top_k} slots; expected 0 to {MAX_ROWS}")
     blocks = -(-hidden // FP8_BLOCK)
     check_tensor("recv_x[1]", scales, (rows, blocks), ("float32",), ("recv_x[0]", values))
     fw = framework_of(values)
