@@ -62,6 +62,7 @@ class RoutingRecord:
         positions, layers, top_k = check_tensor("buffer", buffer, ("positions", "layers", "K"), (*_LARGEST_ID,), None)
         check_size("buffer", "rows", positions * layers, 1, MAX_ROWS)
         check_size("buffer", "slots per token", top_k, 1, MAX_ROWS)
+        check_all_stored({"buffer": buffer})
         self._fw = fw = framework_of(buffer)
         if check_count("num_experts", num_experts, MAX_EXPERTS) - 1 > _LARGEST_ID[fw.dtype(buffer)]:
             raise ValueError(
