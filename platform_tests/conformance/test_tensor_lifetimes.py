@@ -136,7 +136,9 @@ def test_paddle_s_tensors_that_lack_their_memory_are_refused_on_any_call(target,
     tells_size = hasattr(paddle.Tensor, "_holder_size")
     for name in each_argument(tensors, call):
         values = tensors[name]
-        for spoil in freed, shrunk, *[overreaching] * (tells_size and name != "buffer"):
+        spoilers = [freed, shrunk, overreaching] if tells_size and name != "buffer" else [freed, shrunk]
+        # A device rounds small allocations up, so that these would still fit, and may lack as_strided.
+        for spoil in spoilers if target.platform == "cpu" else [freed]:
             tensors[name] = spoil(values)
             tensors.used.clear()
             with pytest.raises(ValueError, match="freed"):
