@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from vendor_stand_ins import install_ops, paddlenlp_ops
+from vendor_stand_ins import install_ops, key_operands_by_address, paddlenlp_ops
 
 import moe_hal as mh
 from moe_hal._cli import main
@@ -114,5 +114,6 @@ def test_wrong_vendor_op_is_demoted_and_fails_the_suite(monkeypatch):
 def test_conformance(monkeypatch, case):
     """The vendor's op serves what it can, and the composites the rest."""
     install_ops(monkeypatch, paddlenlp_ops(None))
+    key_operands_by_address(monkeypatch)
     result = conformance.run(case, HPU)
     assert result.status == "pass", str(result)

@@ -1,5 +1,6 @@
 """Where a vendor's op does something that its name and signature do not suggest."""
 
+import os
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from test_vendor_adapters import arguments, assert_right
 from vendor_stand_ins import install, lazy_mode
 
 import moe_hal as mh
+from moe_hal.plugin import Device
 from moe_hal.testing import assert_close, assert_same_bits, conformance, reference
 
 pytestmark = pytest.mark.filterwarnings("error::moe_hal.FallbackWarning", "ignore:invalid value encountered")
@@ -96,6 +98,9 @@ def test_gaudi_takes_lazy_tensors_and_never_keeps_views_of_them(monkeypatch):
         assert_right("experts", (x, routing, weights), backend="hpu")
         weights.down.data = weights.down * 2
         assert_right("experts", (x, routing, weights), backend="hpu")
+        out = x.clone()
+        assert mh.experts(x, routing, weights, out=out) is out
+        assert_close(out, reference.experts(x, routing, weights))
         assert conformance.run(conformance.cases("swiglu")[0], target).status == "pass"
 
 
@@ -120,6 +125,14 @@ def test_lightop_in_its_older_layout(monkeypatch, op):
 def test_lightop_gemm_is_not_called_without_its_assembly(monkeypatch):
     args = arguments(install(monkeypatch, "dcu-torch", "no code objects"), "grouped_gemm")
     with pytest.raises(mh.UnsupportedError, match=r"gfx928/groupgemm/groupgemm_bf16_MT256X256X64_TN\.co"):
+        mh.grouped_gemm(*args, backend="dcu")
+
+
+def test_lightop_gemm_keeps_to_the_device_that_it_was_loaded_for(monkeypatch):
+    args = arguments(install(monkeypatch, "dcu-torch"), "grouped_gemm")
+    path = f"{os.environ['LIGHTOP_ASM_DIR']}groupgemm/groupgemm_bf16_MT256X256X64_TN.co"
+    monkeypatch.setattr("moe_hal.backends.dcu._lightop._loaded_for", {path: Device("cuda", 1)})
+    with pytest.raises(mh.UnsupportedError, match="for one device in a process, and that is cuda:1"):
         mh.grouped_gemm(*args, backend="dcu")
 
 
