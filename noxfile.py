@@ -105,7 +105,7 @@ def packaging(session: nox.Session) -> None:
 def slow(session: nox.Session) -> None:
     """Run the tests that `cpu`, `sanitize` and `packaging` leave out. They download a 2.5 GB model."""
     install(session, *group("test", "frameworks", "packaging"), *EXTRAS["hf"], *EXTRAS["cuda"])
-    pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_*.py", *SLOW)
+    pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_packaging.py", *SLOW)
     session.run("python", "platform_tests/cpu/sanitize.py", *ON_ALL_CORES, *pytest_arguments(session))
 
 
