@@ -88,7 +88,7 @@ class MoELayer(LayerForward):
                 blocks follow the last one.
             framework: "numpy", "paddle" or "torch".
             device: Such as "cpu", "cuda:1" or "gpu". None is the framework's default device.
-            dtype: "bfloat16", "float16" or "float32"; None keeps the checkpoint's. FP8 experts stay FP8,
+            dtype: "bfloat16", "float16" or "float32"; None keeps the checkpoint's. Quantised experts stay so,
                 and the selection bias is always fp32.
             revision: A branch, tag or commit of the repository.
             parallel: With an `ExpertParallel`, only this rank's experts are read.
@@ -119,7 +119,10 @@ class MoELayer(LayerForward):
 def moved_to(fw: Framework, device: Device, value: Any) -> Any:
     """A NumPy array, or weights made of them, on `device`. Anything else is returned as it is."""
     if isinstance(value, ExpertWeights):
-        return dataclasses.replace(value, **{name: fw.from_numpy(t, device) for name, t in value.tensors().items()})
+        arrays = value.tensors()
+        if value.quantization == "nvfp4" and not fw.has_dtype("float8_e4m3fn"):  # it takes its scales as bits too
+            arrays |= {name: arrays[name].view("uint8") for name in ("gate_up_scale", "down_scale")}
+        return dataclasses.replace(value, **{name: fw.from_numpy(array, device) for name, array in arrays.items()})
     return fw.from_numpy(value, device) if isinstance(value, framework_named("numpy").tensor_type) else value
 
 

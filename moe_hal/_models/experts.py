@@ -11,6 +11,7 @@ from moe_hal._models.block import Block
 from moe_hal._models.matrices import Quantization, read_matrix, read_stack
 from moe_hal._models.orientation import Orientation
 from moe_hal._models.stacking import stack_experts
+from moe_hal._models.stored import FP8
 
 # Each spelling ends with the down projection. Before it come the gate and up, or one matrix that holds both.
 _MLPS = (
@@ -39,6 +40,7 @@ class ExpertSpec:
     orientation: Orientation
     quantization: Quantization
     dtype: str | None  # of unquantised tensors; None keeps the stored one
+    whole: bool  # no other rank holds any of the layer's experts
 
     def outputs(self, first_names: Sequence[str]) -> int:
         """Of each matrix that comes before the activation."""
@@ -66,7 +68,7 @@ def separate_experts(block: Block, mlps: Sequence[str], spec: ExpertSpec) -> Exp
         [read_matrix(block, f"{mlp}.{name}", *shape, spec.quantization, first_layout) for name in names] for mlp in mlps
     ]
     downs = [read_matrix(block, f"{mlp}.{down}", spec.hidden, spec.width, spec.quantization, layout) for mlp in mlps]
-    return stack_experts(firsts, downs, spec.quantization, spec.dtype, spec.activation)
+    return stack_experts(firsts, downs, spec.quantization, spec.dtype, spec.activation, whole=spec.whole)
 
 
 def _stack_names(block: Block, module: str, gated: bool) -> list[str]:
@@ -86,7 +88,8 @@ def routed_experts(
     *firsts, down = names
     shapes = {**dict.fromkeys(firsts, (spec.outputs(firsts), spec.hidden)), down: (spec.hidden, spec.width)}
     fused = spec.outputs(firsts) > spec.width and firsts[0] in block
-    if fused and block.peek(firsts[0]).dtype.name == "float8_e4m3fn" and spec.width % FP8_BLOCK:
+    in_blocks = fused and block.peek(firsts[0]).dtype.name == FP8 and f"{firsts[0]}_weight_scale" not in block
+    if in_blocks and spec.width % FP8_BLOCK:
         raise ValueError(
             f"tensor {block.prefix}{firsts[0]} is stacked FP8 with I = {spec.width}, which leaves open where its "
             f"scale blocks start; expected a multiple of {FP8_BLOCK}, or a checkpoint with one tensor per expert"
@@ -97,4 +100,4 @@ def routed_experts(
         read_stack(block, name, total, wanted, *shape, spec.quantization, layout) for name, shape in shapes.items()
     )
     matrices = list(zip(*stacks, strict=True))
-    return stack_experts(matrices, downs, spec.quantization, spec.dtype, spec.activation, interleaved)
+    return stack_experts(matrices, downs, spec.quantization, spec.dtype, spec.activation, interleaved, whole=spec.whole)

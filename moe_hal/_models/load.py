@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._contract.parallel import held_experts
+from moe_hal._contract.parallel import SplitByExpert, held_experts
 from moe_hal._frameworks import INDICES, Tensor
 from moe_hal._models.block import Block
 from moe_hal._models.checkpoint import Checkpoint
@@ -136,8 +136,10 @@ def load_layer(files: ModelFiles, layer: int, dtype: str | None, parallel: Any) 
     block = _find_block(Checkpoint(files, config), family, prefixes)
     module = block.first(family.blocks)
     orientation = orientation_of(family, config, block, f"{module}.{family.routers[0]}", settings)
-    inputs = settings.latent or settings.hidden
-    spec = ExpertSpec(inputs, settings.width, family.gated, settings.activation, orientation, quantization, dtype)
+    inputs, whole = settings.latent or settings.hidden, not isinstance(parallel, SplitByExpert)
+    spec = ExpertSpec(
+        inputs, settings.width, family.gated, settings.activation, orientation, quantization, dtype, whole
+    )
     reader = _Reader(family, settings, block, module, spec)
     arguments = reader.router() | reader.latent() | reader.routed(wanted) | reader.shared()
     if wanted:
