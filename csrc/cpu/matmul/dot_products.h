@@ -20,8 +20,13 @@ typedef struct {
     Lookahead ahead;
 } DotTile;
 
-// The outputs that a tile sums at once. Scaled formats have partial sums to keep in registers too.
-INLINE int dot_width(int rows) { return SCALING == UNSCALED || rows <= 2 ? TILE_WIDTH : TILE_WIDTH / 2; }
+// The outputs that a tile sums at once. That has no effect on any sum's order.
+INLINE int dot_width(int rows) {
+    // A few rows of bf16 pairs wait for memory whatever the width, and one output at a time is read as one stream.
+    if (SCALING == UNSCALED) return ONE_STREAM && LANE_VALUES == 2 && BITS == 16 && rows <= 4 ? 1 : TILE_WIDTH;
+    // Partial sums need registers too.
+    return rows <= 2 && bytes_of(STEP) <= CACHE_LINE ? TILE_WIDTH : TILE_WIDTH / 2;
+}
 
 // Adds one step of the weights at `w` to `sums`.
 INLINE void dot_step(const Tile *tile, int rows, const char *const x[], const char *w, int64_t output, int64_t k, Floats sums[][4]) {
@@ -134,8 +139,9 @@ static void multiply_by_dots(const Product *p) {
     Extent e;
     for (e.begin = p->begin; e.begin < p->end; e.begin = e.end) {
         e.end = least((e.begin | (panel - 1)) + 1, p->end);  // a power of two, so no panel straddles two blocks of FP8
+        // What follows the last panel may be another thread's, so that panel asks for itself.
         const Matrix *next = e.end == p->end && p->next ? p->next : w;
-        const int64_t next_output = next != w ? 0 : e.end < w->outputs ? e.end : e.begin;
+        const int64_t next_output = next != w ? 0 : e.end < p->end ? e.end : e.begin;
         prefetch_groups(next, &next->scale, next_output, panel);
         prefetch_groups(next, &next->zero, next_output, panel);
         for (int64_t row = 0, index = 0; row < p->rows; row += e.rows, index++) {
