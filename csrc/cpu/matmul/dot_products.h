@@ -3,9 +3,9 @@
 // AMD's processors, which alone have SSE4a, read fastest in one stream that is asked for a little way ahead. Intel's
 // own prefetcher does best with several streams that lie in different pages.
 #if defined(__SSE4A__)
-enum { ONE_STREAM = true, THIN_PANEL_BYTES = 8 << 10 };
+enum { ONE_STREAM = true };
 #else
-enum { ONE_STREAM = false, THIN_PANEL_BYTES = 32 << 10 };
+enum { ONE_STREAM = false };
 #endif
 
 // With each step, a tile asks for as many of the next weights as it has outputs. Distances are in bytes.
@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     Tile tile;
     int64_t begin, end;  // outputs, counted from the panel's first
+    int64_t last;        // the input at which the last step starts
     Lookahead ahead;
 } DotTile;
 
@@ -28,14 +29,16 @@ INLINE int dot_width(int rows) {
     return rows <= 2 && bytes_of(STEP) <= CACHE_LINE ? TILE_WIDTH : TILE_WIDTH / 2;
 }
 
-// Adds one step of the weights at `w` to `sums`.
-INLINE void dot_step(const Tile *tile, int rows, const char *const x[], const char *w, int64_t output, int64_t k, Floats sums[][4]) {
+// Adds the step that starts at `k` in the packed rows, and at `input` in the weights of the outputs at `w`.
+INLINE void dot_step(const Tile *tile, int rows, const char *const x[], const char *w, int64_t output, int64_t k, int64_t input,
+                     Floats sums[][4]) {
     const int width = dot_width(rows);
+    w += bytes_of(input);
     Floats partial[TILE_ROWS][4];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int c = 0; c < width; c++) partial[r][c] = SCALING == UNSCALED ? sums[r][c] : splat(0);
     Floats zero[4];
-    UNROLL for (int c = 0; c < width; c++) zero[c] = zero_of(&tile->scales, output + c, k);
+    UNROLL for (int c = 0; c < width; c++) zero[c] = zero_of(&tile->scales, output + c, input);
     UNROLL for (int v = 0; v < VECTORS; v++) {
         Operand weights[4];
         UNROLL for (int c = 0; c < width; c++) weights[c] = decode(w + c * tile->pitch, v, zero[c]);
@@ -46,13 +49,13 @@ INLINE void dot_step(const Tile *tile, int rows, const char *const x[], const ch
     }
     UNROLL for (int c = 0; c < width; c++)
         UNROLL for (int r = 0; r < rows; r++)
-            sums[r][c] = SCALING == UNSCALED ? partial[r][c] : multiply_add(partial[r][c], scale_of(&tile->scales, r, output + c, k), sums[r][c]);
+            sums[r][c] = SCALING == UNSCALED ? partial[r][c] : multiply_add(partial[r][c], scale_of(&tile->scales, r, output + c, input), sums[r][c]);
 }
 
 INLINE void dot_tile(const DotTile *t, int rows) {
     const Tile *tile = &t->tile;
     const int width = dot_width(rows);
-    const int64_t depth = tile->depth;
+    const int64_t depth = tile->depth, last = t->last;
     const char *x[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = inputs_of(tile, r);
     const int64_t apart = t->ahead.apart, per_step = t->ahead.per_step;
@@ -62,10 +65,10 @@ INLINE void dot_tile(const DotTile *t, int rows) {
             UNROLL for (int c = 0; c < 4; c++) sums[r][c] = splat(0);
         const char *w = tile->w + (output - t->begin) * tile->pitch;
         uintptr_t ahead = t->ahead.at + output * t->ahead.per_output;
-        for (int64_t k = 0; k < depth; k += STEP, w += bytes_of(STEP), ahead += per_step) {
+        for (int64_t k = 0; k < depth; k += STEP, ahead += per_step) {
             UNROLL for (int c = 0; c < width; c++)
                 UNROLL for (int line = 0; line < bytes_of(STEP); line += CACHE_LINE) prefetch(ahead + c * apart + line, rows);
-            dot_step(tile, rows, x, w, output, k, sums);
+            dot_step(tile, rows, x, w, output, k, SCALING == BY_GROUP ? least(k, last) : k, sums);
         }
 
         // Four vectors are summed at once, so a narrow tile takes several rows together.
@@ -90,7 +93,7 @@ DEFINE_HEIGHTS(DOT_TILES, dot_tile, const DotTile)
 // One tile of rows reads each weight once, so its panel only sets how far it looks ahead.
 static int64_t thin_panel(const Matrix *w) {
     int64_t panel = 4;
-    while (panel < FP8_BLOCK && 2 * panel * bytes_of(w->inputs) <= THIN_PANEL_BYTES) panel *= 2;
+    while (panel < FP8_BLOCK && 2 * panel * bytes_of(w->inputs) <= (ONE_STREAM ? 8 << 10 : 32 << 10)) panel *= 2;
     return panel;
 }
 
@@ -109,16 +112,25 @@ static void multiply_extent(DotTile *t, const Matrix *w, const Extent *e) {
     tile->first = e->first;
     tile->depth = round_up(e->depth, STEP);
     find_scales(&tile->scales, w, e);
-    const bool in_place = w->data.input_step == ELEMENT_BYTES && e->depth == tile->depth;
+    const int64_t length = steps_back(w->inputs) ? e->depth : tile->depth;
+    t->last = length - STEP;
+    const bool in_place = w->data.input_step == ELEMENT_BYTES && e->depth == length;
     for (t->begin = 0; t->begin < e->end - e->begin; t->begin = t->end) {
         // Whole tiles go first, so that only a ragged one is copied.
         const int64_t left = e->end - e->begin - t->begin, room = in_place ? left : TILE_WIDTH * DOT_DEPTH / tile->depth;
         const int64_t count = left < TILE_WIDTH ? left : least(left, room) / TILE_WIDTH * TILE_WIDTH;
         t->end = t->begin + round_up(count, TILE_WIDTH);
         aim(tile, spare, weight_at(w, e->begin + t->begin, e->first), w->data.input_step, w->data.output_step, count, e->depth,
-            t->end - t->begin, tile->depth);
+            t->end - t->begin, length);
         DOT_TILES[e->rows](t);
     }
+}
+
+INLINE int64_t extent_depth(int64_t inputs, int64_t left) {
+    // The last extent needs a whole step to go back into.
+    if (steps_back(inputs)) return left <= DOT_DEPTH ? left : left < DOT_DEPTH + STEP ? DOT_DEPTH - STEP : DOT_DEPTH;
+    // A ragged end is an extent of its own, so that only it is copied.
+    return left < STEP ? left : least(DOT_DEPTH, left - left % STEP);
 }
 
 // The part of the next panel that falls to an extent, whose rows are tile `index` of `tiles`.
@@ -149,9 +161,7 @@ static void multiply_by_dots(const Product *p) {
             e.x = p->x + row;
             t.tile.out = (Rows){row_at(p->out, row) + e.begin, p->out.pitch};
             for (e.first = 0; e.first < w->inputs; e.first += e.depth) {
-                // A ragged end is a tile of its own, so that only it is copied.
-                const int64_t left = w->inputs - e.first;
-                e.depth = left < STEP ? left : least(DOT_DEPTH, left - left % STEP);
+                e.depth = extent_depth(w->inputs, w->inputs - e.first);
                 t.ahead = look_ahead(weight_at(next, next_output, 0), w->data.output_step, abutting, panel, &e, index, tiles);
                 multiply_extent(&t, w, &e);
             }

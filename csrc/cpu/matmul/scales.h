@@ -55,7 +55,7 @@ static void find_scales(Scales *s, const Matrix *w, const Extent *e) {
         }
     }
     s->offset = first_group - first;
-    // Lanes past a ragged end take the last group. Their sums are zero, but what follows it could be NaN.
+    // Lanes past the end of a very short row take the last group. Their sums are zero, but what follows it could be NaN.
     for (int i = 0; i < LANES; i++) s->lane_groups[i] = least(i * (STEP / LANES), e->depth - 1) >> s->shift;
 }
 

@@ -2,7 +2,7 @@
 
 enum { TILE_WIDTH = REGISTERS == 32 ? 4 : 2 };  // vectors of weights, so that 6 x TILE_WIDTH sums stay in registers
 
-INLINE int64_t bytes_of(int64_t weights) { return weights * BITS / 8; }
+INLINE int64_t bytes_of(int64_t weights) { return BITS < 8 ? weights >> 1 : weights * (BITS / 8); }
 
 // A packed format's elements are its bytes.
 enum { ELEMENT_BYTES = BITS < 8 ? 1 : BITS / 8 };
