@@ -111,7 +111,7 @@ def _grouped_gemm(first: GroupedGemmCall) -> Callable[[GroupedGemmCall], Tensor]
 def _swiglu(first: SwigluCall) -> Callable[[SwigluCall], Tensor]:
     fw, dtype, function = first.fw, first.fw.dtype(first.x), _Function("swiglu", first.fw)
     activation = function.activation(first.activation, first.interleaved)
-    width = first.x.shape[1] // (1 if first.activation.kind == "relu2" else 2)
+    width = first.x.shape[1] // (2 if first.activation.gated else 1)
 
     def run(call: SwigluCall) -> Tensor:
         out = fw.empty((call.x.shape[0], width), dtype, call.x)

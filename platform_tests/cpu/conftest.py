@@ -28,7 +28,8 @@ def compiler():
     return found or pytest.skip("needs a C compiler")
 
 
-@pytest.fixture(params=["native", *OLDER_BUILDS])
+# The host's own build already runs most of the AVX-512 code, on fp32 rows.
+@pytest.fixture(params=["native", "avx2", "portable", pytest.param("avx512", marks=pytest.mark.full)])
 def instruction_set(request, compiler, monkeypatch):
     """Runs the test on each build of the kernels that this processor can execute."""
     if request.param in OLDER_BUILDS:

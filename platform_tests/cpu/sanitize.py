@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+TESTS = ("test_cpu_kernels.py", "test_cpu_formats.py")
 FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 # Claims more rows than the array has, so a build that is really instrumented must stop it.
@@ -36,7 +37,7 @@ def main():
         if "AddressSanitizer" not in report or "read_floats" not in report:
             sys.exit(f"AddressSanitizer missed a deliberate overrun:\n{report}")
         # With its default capture, pytest would take a sanitizer's last words down with it.
-        pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", str(HERE / "test_cpu_kernels.py")]
+        pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *(str(HERE / name) for name in TESTS)]
         # Every build gets the tests of its own tiles. The long conformance suite runs on the host's alone.
         chosen = ["-k", "native or not test_conformance"]
         return subprocess.run([*pytest, *chosen, *sys.argv[1:]], **python).returncode

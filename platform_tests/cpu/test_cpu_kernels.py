@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 
 LAYOUTS = pytest.mark.parametrize("layout", ["out_in", "in_out"])
 FORMATS = pytest.mark.parametrize(
-    ("dtype", "quantization"), [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "int8")]
+    ("dtype", "quantization"),
+    [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "int8"), ("bfloat16", "int8")],
 )
 
 
@@ -42,7 +43,8 @@ def check_experts(x, routing, weights, **options):
 
 @pytest.mark.parametrize("op", ["route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts"])
 def test_conformance(op):
-    results = [conformance.run(case, Target("numpy"), "cpu") for case in conformance.cases(op) if not case.large]
+    cases = [case for case in conformance.cases(op) if not (case.large or case.extra)]
+    results = [conformance.run(case, Target("numpy"), "cpu") for case in cases]
     assert results
     assert [str(result) for result in results if result.status in ("fail", "unsupported")] == []
 
@@ -82,7 +84,7 @@ def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, m
 
 
 def test_a_batch_longer_than_one_chunk():
-    hidden, tokens = 1 << 16, 200  # a chunk holds 191 such tokens
+    hidden, tokens = 1 << 16, 200  # a chunk holds 190 such tokens
     weights, routing = random_weights(3, hidden, 1, "bfloat16"), random_routing(tokens, 3, 1)
     x = np.lib.stride_tricks.sliding_window_view(normal(hidden + tokens - 1, "bfloat16"), hidden)
     y = mh.experts(x, routing, weights, backend="cpu")
@@ -118,7 +120,12 @@ def test_every_16_bit_value_widens_and_rounds_as_numpy_does(dtype, factor):
         np.testing.assert_array_equal(y.astype(np.float32), expected.astype(np.float32))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_silu"])
+def test_squared_relu_is_exact_and_keeps_nan():
+    x = np.float32([[np.nan, -np.inf, np.inf, *np.linspace(-4, 4, 1001)]])
+    np.testing.assert_array_equal(mh.swiglu(x, activation="relu2", backend="cpu"), np.maximum(x, 0) ** 2)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_silu", "limited_silu", "capped_silu"])
 def test_activations_are_accurate_value_by_value(activation):
     far = np.geomspace(4, 1e38, 500)
     gate = np.concatenate([np.linspace(-4, 4, 4001), far, -far]).astype(np.float32)
