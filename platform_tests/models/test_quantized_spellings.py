@@ -12,6 +12,7 @@ from quantized_decoding import decode_module, fields, read_shard
 from quantized_source import BLOCK, KEPT
 
 import moe_hal as mh
+from moe_hal.plugin import framework_of
 from moe_hal.testing import assert_same_bits
 
 pytest.importorskip("safetensors")
@@ -256,6 +257,38 @@ def test_deepseek_v4(edited, exponents):
     assert layer.shared.power_of_two_scales
     shared = tensors["shared_experts.w2.weight"].astype(float) * 2.0**-9
     np.testing.assert_array_equal(layer.shared.dequantize().down[0, :, :64], shared)
+
+
+def test_nemotron_with_quantised_latent_projections(edited):
+    """Its experts have no gate, and ModelOpt quantises the projections around them."""
+    checkpoint = edited("modelopt-fp8")
+    tensors = {name: t for name, t in checkpoint.tensors.items() if "gate_proj" not in name and "shared" not in name}
+    for name, scale in (("fc1_latent_proj", 0.002), ("fc2_latent_proj", 0.003)):
+        tensors[f"{name}.weight"] = np.random.default_rng(0).normal(0, 50, (128, 128)).astype("float8_e4m3fn")
+        tensors[f"{name}.weight_scale"] = tensors[f"{name}.input_scale"] = np.array(scale, "float32")
+    checkpoint.tensors = tensors | {"gate.e_score_correction_bias": np.zeros(2, "float32")}
+    checkpoint.block = "backbone.layers.0.mixer."
+    checkpoint.config = {
+        **{"model_type": "nemotron_h", "hybrid_override_pattern": "E", "num_hidden_layers": 1, "hidden_size": 128},
+        **{"moe_intermediate_size": 64, "moe_latent_size": 128, "moe_shared_expert_intermediate_size": 0},
+        **{"n_routed_experts": 2, "num_experts_per_tok": 2, "quantization_config": checkpoint.settings},
+    }
+    layer = checkpoint.load()
+    assert layer.weights.quantization == "fp8_tensor"
+    up, latent = (
+        decode_module(tensors, *each, "modelopt") for each in ((UP, (64, 128)), ("fc2_latent_proj", (128, 128)))
+    )
+    np.testing.assert_allclose(layer.weights.dequantize().gate_up[1], up, rtol=2e-7)
+    np.testing.assert_allclose(layer.from_latent, latent, rtol=2e-7)
+    assert layer(np.ones((3, 128), "bfloat16")).dtype == "bfloat16"
+
+
+def test_nvfp4_loads_in_a_framework_that_has_no_fp8(monkeypatch):
+    expected = mh.MoELayer.from_pretrained(KEPT / "modelopt-nvfp4", 0).weights
+    monkeypatch.setattr(type(framework_of(expected.down)), "has_dtype", lambda self, dtype: "float8" not in dtype)
+    weights = mh.MoELayer.from_pretrained(KEPT / "modelopt-nvfp4", 0).weights
+    assert (expected.down_scale.dtype, weights.down_scale.dtype) == ("float8_e4m3fn", "uint8")
+    assert_same_bits(weights.dequantize().down, expected.dequantize().down)
 
 
 def test_fp8_weights_whose_activations_were_to_stay_plain(edited):
