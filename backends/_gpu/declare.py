@@ -10,8 +10,8 @@ from moe_hal.backends._gpu.runtime import Gpu, Runtime
 from moe_hal.plugin import Call, Kernel, KernelUnavailable, Runner, lead_tensor
 
 # What activation.cuh and route.cu implement.
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_silu")
-SCORINGS = ("softmax", "sigmoid")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_silu", "limited_silu", "capped_silu", "relu2")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 
 
 def gpu_kernel(

@@ -13,7 +13,7 @@ from moe_hal.backends._gpu.gemm import GemmEngine
 from moe_hal.backends._gpu.operands import Flat, Rows, ceil_div, most_gathered_rows, overlap, side_of, unchanged
 from moe_hal.backends._gpu.pipeline import Operands, Pipeline, Problem, Weights
 from moe_hal.backends._gpu.program import load
-from moe_hal.backends._gpu.projection import Projection, projections_of
+from moe_hal.backends._gpu.projection import Projection, part_readers, projections_of
 from moe_hal.backends._gpu.runtime import Gpu, Launch, Runtime
 from moe_hal.backends._gpu.sort import too_many_experts
 from moe_hal.backends._gpu.sorted_experts import SortedPipeline
@@ -80,9 +80,7 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
         return launches
 
     readers = [source.of, slots.of, factors.of]
-    readers += [
-        unchanged if name in ("gate_up", "down") else Flat(fw, getattr(call.weights, name)).of for name in names
-    ]
+    readers += [of for linear in call.weights.linears for of in part_readers(fw, linear).values()]
     tensors_of = operator.attrgetter("x", "ids", "routing_weights", *(f"weights.{name}" for name in names))
     copies = any(of is not unchanged for of in readers)
     writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0

@@ -34,8 +34,11 @@ class GemmProblem(NamedTuple):
 class Gemm:
     """A kernel with a block for each job. A job is up to `tile_rows` rows by `tile_outputs` outputs."""
 
-    def __init__(self, problem: GemmProblem, function: Function, tile_rows: int, tile_outputs: int) -> None:
-        self.gpu, self.projection, self.slots_per_input = problem.gpu, problem.projection, problem.slots_per_input
+    def __init__(
+        self, problem: GemmProblem, function: Function, tile_rows: int, tile_outputs: int, reorders: bool = False
+    ) -> None:
+        """With `reorders`, its input's columns must be in the order that csrc/gpu/formats/nibbles.cuh explains."""
+        self.gpu, self.projection, self.reorders = problem.gpu, problem.projection, reorders
         self.function, self.tile_rows = function, tile_rows
         self.weight_tiles = ceil_div(self.projection.outputs, tile_outputs)
 
@@ -63,6 +66,8 @@ def operand_bytes(projection: Projection) -> tuple[int, int]:
 def staged_input(gemm: Gemm, weighted_copies: int = 0) -> StagedInput | None:
     """None if the GEMM reads the caller's rows as they are."""
     p = gemm.projection
+    if gemm.reorders:
+        return StagedInput(rows.reorder(gemm.gpu, p.dtype, p.inputs), *operand_bytes(p))
     if not p.fp8:
         return None
     return StagedInput(

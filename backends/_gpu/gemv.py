@@ -50,6 +50,7 @@ class GemvEngine(NamedTuple):
 def sorting_is_faster(projection: Projection, tokens: int, top_k: int) -> str | None:
     if tokens > MAX_TOKENS:
         return f"with more than {MAX_TOKENS} tokens, sorting them by expert is faster"
+    # A 4-bit weight takes as long to unpack as a byte does to read.
     expert_bytes = 3 * projection.channels * projection.inputs * projection.item_size
     repeats = tokens * (tokens - 1) / 2 * top_k**2 / projection.experts
     if repeats * expert_bytes > _MAX_REPEATED_BYTES:
@@ -58,25 +59,26 @@ def sorting_is_faster(projection: Projection, tokens: int, top_k: int) -> str | 
 
 
 def _objection_to_rows(gpu: Gpu, projection: Projection) -> str | None:
-    if projection.fp8 and (gpu.capability < 89 or projection.inputs % FP8_BLOCK):
-        return f"for FP8 it needs sm_89 and sizes that are multiples of {FP8_BLOCK}"
+    if projection.fp8 and projection.inputs % FP8_BLOCK:
+        return f"for FP8 it needs sizes that are multiples of {FP8_BLOCK}"
     return projection.objection_to_vectors()
 
 
-def _plan_rows(problem: GemvProblem) -> Gemv:
-    projection = problem.projection
-    vectors = problem.slots * projection.inputs * projection.item_size // 16
+def _row_tuning(projection: Projection, slots: int) -> dict[str, int]:
+    vectors = slots * projection.row_bytes // 16
     # The block size that leaves the fewest threads idle in the last pass.
     sizes = (128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)
+    if projection.bits == 4:  # unpacking is the limit, and more threads hide its latency better than more loads
+        threads = min((*sizes, 64), key=lambda size: -vectors % size)
+        return {"THREADS": threads, "LOADS": 4, "ROWS": 4, "BLOCKS_PER_SM": 768 // threads}
     threads, loads = min(sizes, key=lambda size: -vectors % size), 16
     rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
-    constants = {
-        **problem.constants(),
-        "THREADS": threads,
-        "LOADS": loads,
-        "ROWS": rows,
-        "BLOCKS_PER_SM": 512 // threads,
-    }
+    return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
+
+
+def _plan_rows(problem: GemvProblem) -> Gemv:
+    projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots)
+    constants, threads, rows = {**problem.constants(), **tuning}, tuning["THREADS"], tuning["ROWS"]
     geometry = Geometry(threads, grid_y=problem.sums)
     function = Function(problem.gpu, "gemv_rows.cu:gemv", params.GEMV, constants, geometry, projection.headers())
     return Gemv(function, ceil_div(projection.outputs, rows))

@@ -16,11 +16,10 @@ from moe_hal.backends._gpu.operands import (
     most_gathered_rows,
     overlap,
     side_of,
-    unchanged,
     vector_width,
 )
 from moe_hal.backends._gpu.program import load
-from moe_hal.backends._gpu.projection import projection_of
+from moe_hal.backends._gpu.projection import part_readers, projection_of
 from moe_hal.backends._gpu.runtime import Gpu, Runtime
 from moe_hal.backends._gpu.sort import ScheduleOffsets, schedule_bytes, too_many_experts
 from moe_hal.plugin import GroupedGemmCall, Kernel, Runner, Tensor
@@ -46,7 +45,7 @@ def _token_range(engine: GemmEngine, call: GroupedGemmCall) -> range:
 def _prepare(engine: GemmEngine, gpu: Gpu, call: GroupedGemmCall) -> Runner:
     fw, device, projection = call.fw, call.fw.device(call.rows), projection_of(call)
     source, starts = Rows(fw, call.rows, must_align=engine is not SIMT, gathered=True), Flat(fw, call.offsets)
-    readers = {name: Flat(fw, part).of for name, part in call.linear.tensors().items()} | {"data": unchanged}
+    readers = part_readers(fw, call.linear)
     experts, outputs, dtype = projection.experts, projection.outputs, projection.dtype
 
     gemm = engine.plan(GemmProblem(gpu, projection, engine.tier_of(projection, call.rows.shape[0])[0]))

@@ -68,10 +68,11 @@ class Rows:
 class Flat:
     """A small optional tensor that a kernel reads as one contiguous run. `of` is as for `Rows`."""
 
-    def __init__(self, fw: Framework, tensor: Tensor | None) -> None:
+    def __init__(self, fw: Framework, tensor: Tensor | None, must_align: bool = False) -> None:
         dtype = "float32" if tensor is None else fw.dtype(tensor)
         self.item_size, self._float_dtype = ITEM_SIZE[dtype], params.FLOAT_DTYPES.get(dtype)
-        self.of: Callable[[Tensor], Tensor] = unchanged if tensor is None or fw.is_contiguous(tensor) else fw.clone
+        fits = tensor is None or (fw.is_contiguous(tensor) and not (must_align and fw.pointer(tensor) % 16))
+        self.of: Callable[[Tensor], Tensor] = unchanged if fits else fw.clone
         self.pointer: Callable[[Tensor], int] = (lambda _: 0) if tensor is None else fw.pointer
 
     def indices(self, address: int) -> bytes:

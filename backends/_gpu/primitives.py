@@ -53,7 +53,7 @@ def _prepare_permute(gpu: Gpu, call: PermuteCall) -> Runner:
 def _prepare_swiglu(gpu: Gpu, call: SwigluCall) -> Runner:
     fw, device = call.fw, call.fw.device(call.x)
     source, scale = Rows(fw, call.x), Flat(fw, call.row_scale)
-    width = source.width // 2
+    width = source.width // 2 if call.activation.gated else source.width
     kernel = rows.swiglu(gpu, source.dtype, width, source.vector(width), call.activation, call.interleaved)
     load(gpu, [kernel])
 

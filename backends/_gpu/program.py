@@ -16,7 +16,15 @@ from moe_hal.plugin import KernelUnavailable, cached_build
 
 Constants = Mapping[str, int | float | str]
 
-_C_TYPES = {"float32": "float", "bfloat16": "bf16", "float16": "f16", "int8": "i8", "float8_e4m3fn": "e4m3"}
+_C_TYPES = {
+    "float32": "float",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "int8": "i8",
+    "float8_e4m3fn": "e4m3",
+    "e8m0": "e8m0",
+    "nibbles": "nibbles",
+}
 _INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.formats import FORMATS, DeviceFormat
-from moe_hal.backends._gpu.operands import ceil_div
+from moe_hal.backends._gpu.operands import Flat, ceil_div, unchanged
 from moe_hal.backends._gpu.program import Constants
 from moe_hal.backends._gpu.rows import activation_constants
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE, Activation, ExpertsCall, Framework, GroupedGemmCall, Linear, Tensor
 
 _AXES = ("EXPERT", "OUTPUT", "INPUT")
+_WHOLE_ROW = 1 << 20  # a group that no row outgrows. A power of two, so that it is whole stages of any GEMM
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Projection:
     dtype: str
     format: DeviceFormat
     part_dtypes: Mapping[str, str]  # of the `Linear`'s tensors
+    bits: int  # of a weight
+    group_size: int  # 0 for none
     sizes: tuple[int, int, int]  # experts, outputs, inputs
     strides: tuple[int, int, int]
     block_scale_strides: tuple[int, int, int]
@@ -51,7 +54,7 @@ class Projection:
 
     @property
     def gated(self) -> bool:
-        return self.activation is not None
+        return self.activation is not None and self.activation.gated
 
     @property
     def channels(self) -> int:
@@ -66,8 +69,13 @@ class Projection:
         return self.format.header == "fp8"
 
     @property
-    def int8(self) -> bool:
-        return self.format.header == "int8"
+    def weight_only(self) -> bool:
+        """Whether a GEMM must widen the weights to the activations' type."""
+        return self.bits <= 8 and not self.fp8
+
+    @property
+    def row_bytes(self) -> int:
+        return self.inputs * self.bits // 8
 
     @property
     def preweighted(self) -> bool:
@@ -85,9 +93,11 @@ class Projection:
 
     def objection_to_vectors(self) -> str | None:
         """Why the weights cannot be read in aligned runs of 16 bytes."""
-        vector = 16 // self.item_size
-        if self.inputs % vector or self.channels % vector:
-            return f"the sizes {self.inputs} and {self.channels} are not both multiples of {vector}"
+        vector, values = 16 // self.item_size, 128 // self.bits
+        if self.inputs % values or self.channels % vector:
+            return f"the sizes {self.inputs} and {self.channels} are not multiples of {values} and {vector}"
+        if self.group_size and self.transposed:
+            return "the weights have groups, and their inputs are not contiguous"
         steps = (self.strides[0], self.row_stride)
         if 1 not in self.strides[1:] or not self.starts_aligned or any(step % vector or step <= 0 for step in steps):
             return "the weights' rows are not contiguous and aligned to 16 bytes"
@@ -99,9 +109,13 @@ class Projection:
 
         return {
             "T": self.dtype,
-            "W": self.part_dtypes["data"],
+            "W": "nibbles" if self.bits == 4 else self.part_dtypes["data"],
             **by_axis("{}S", self.sizes),
             **by_axis("{}_STRIDE", self.strides),
+            "GROUP": self.group_size,
+            "GroupScale": self.format.scale_type or self.part_dtypes.get(self.format.group_scales or "", "float32"),
+            "HAS_ZEROS": "zero" in self.part_dtypes,
+            "USUAL_ZERO": self.format.usual_zero,
             "HAS_BLOCK_SCALES": self.format.block_scales is not None,
             **by_axis("BLOCK_SCALE_{}_STRIDE", self.block_scale_strides),
             "HAS_OUTPUT_SCALES": self.format.output_scales is not None,
@@ -119,11 +133,12 @@ class Projection:
         return {"format.cuh": f'#include "formats/{self.format.header}.cuh"\n'}
 
     def pack(self, addresses: Mapping[str | None, int]) -> bytes:
-        """The `Linear` of params.h, from the address of each part. All but the data are contiguous."""
+        """The `Linear` of params.h, from the address of each part. All but the data are contiguous and aligned."""
         bias_dtype = params.FLOAT_DTYPES[self.part_dtypes.get("bias", "float32")]
         return params.LINEAR.pack(
             data=addresses["data"],
-            scales=addresses.get(self.format.block_scales, 0),
+            scales=addresses.get(self.format.group_scales or self.format.block_scales, 0),
+            zeros=addresses.get("zero", 0),
             output_scales=addresses.get(self.format.output_scales, 0),
             biases=params.FLOATS.pack(data=addresses.get("bias", 0), dtype=bias_dtype),
         )
@@ -136,10 +151,13 @@ def _describe(fw: Framework, x: Tensor, linear: Linear, power_of_two_scales: boo
     format, parts = FORMATS[linear.format.name], linear.tensors()
     block_rows, block_columns = (ceil_div(size, FP8_BLOCK) for size in linear.data.shape[1:])
     per_output = format.output_scales is not None and len(parts[format.output_scales].shape) == 2
+    group_size = (linear.group_size or linear.inputs) if format.group_scales else 0
     return Projection(
         dtype=fw.dtype(x),
         format=format,
         part_dtypes={name: fw.dtype(tensor) for name, tensor in parts.items()},
+        bits=linear.format.bits or 8 * ITEM_SIZE[fw.dtype(linear.data)],
+        group_size=_WHOLE_ROW if group_size == linear.inputs else group_size,
         sizes=(linear.experts, linear.outputs, linear.inputs),
         strides=by_output(*fw.strides(linear.data)),
         block_scale_strides=by_output(block_rows * block_columns, block_columns, 1),
@@ -160,3 +178,11 @@ def projections_of(call: ExpertsCall) -> tuple[Projection, Projection]:
         replace(up, activation=call.activation, interleaved=w.interleaved, weight_at=call.weight_at),
         replace(down, weight_at=call.weight_at),
     )
+
+
+def part_readers(fw: Framework, linear: Linear) -> dict[str, Callable[[Tensor], Tensor]]:
+    """For each part that is present, what gives the tensor whose address `Projection.pack` needs."""
+    format = FORMATS[linear.format.name]
+    in_vectors = ("zero", format.group_scales, format.output_scales if format.header == "fp8" else None)
+    readers = {name: Flat(fw, part, must_align=name in in_vectors).of for name, part in linear.tensors().items()}
+    return readers | {"data": unchanged}

@@ -57,3 +57,7 @@ def quantize(gpu: Gpu, dtype: str, width: int, power_of_two: bool, weighted_copi
     kernel = RowKernel(gpu, "quantize.cu:quantize", params.STAGE_INPUT, dtype, width, 16, **options)
     kernel.threads_per_row = ceil_div(width, FP8_BLOCK) * FP8_BLOCK // 16  # whole blocks, which shuffle
     return kernel
+
+
+def reorder(gpu: Gpu, dtype: str, width: int) -> RowKernel:
+    return RowKernel(gpu, "reorder.cu:reorder", params.STAGE_INPUT, dtype, width, 8)

@@ -54,7 +54,8 @@ class SortedPipeline:
             self.sort.counts_bytes(slots),
             4 * slots,
             0 if self.weigh_last else 4 * slots,
-            x_rows * staged.row_bytes if staged else 0,
+            # A reordered x is as large as the result, so it borrows y, and the second GEMM's stores wait for the first.
+            x_rows * staged.row_bytes if staged and not self.up.reorders else 0,
             x_rows * staged.scale_bytes if staged else 0,
         )
         borrows = self.vector > 1 and early_size <= tokens * self.y_row_bytes
@@ -73,8 +74,17 @@ class SortedPipeline:
         early = out if layout.early_at is None else y + layout.early_at
         schedule, counts, slot_of_row, row_weights, x_copy, x_scales = [early + at for at in layout.early]
 
-        launches = []
-        if self.staged:
+        launches = self.sort.launches(
+            slots,
+            ids,
+            block_counts=counts,
+            slot_of_row=slot_of_row,
+            weights=routing_weights,
+            row_weights=0 if self.weigh_last else row_weights,
+            schedule=schedule,
+        )
+        if self.staged:  # it runs beside the sort
+            x_copy = y if self.up.reorders else x_copy
             x_rows = tokens * self.x_copies
             staging = params.STAGE_INPUT.pack(
                 x=x,
@@ -86,15 +96,6 @@ class SortedPipeline:
             )
             launches.append(self.staged.kernel.launch(x_rows, staging))
             x = x_copy
-        launches += self.sort.launches(
-            slots,
-            ids,
-            block_counts=counts,
-            slot_of_row=slot_of_row,
-            weights=routing_weights,
-            row_weights=0 if self.weigh_last else row_weights,
-            schedule=schedule,
-        )
         first = params.GEMM.pack(
             linear=up.linear,
             input=x,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from moe_hal.backends._gpu.formats import FORMATS
 from moe_hal.backends._gpu.gemm import Gemm, GemmEngine, GemmProblem
@@ -18,10 +18,37 @@ from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 PARAMS = _tma.HEADER.struct("Sm90GemmParams")
 # What each block prefetches while the sort runs, if experts have at least this many rows and so are likely in use.
 _PREFETCH_BYTES, _PREFETCH_FROM_ROWS = 128 << 10, 0.5
+_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
+
+
+@dataclass(frozen=True)
+class Sm90Tiling(Tiling):
+    blocks_per_sm: int = 1
+    producer_registers: int = 0  # 0 leaves each thread an even share
+    overlap_steps: bool = False
+    mma_sync_rows: int = 0
+
+    def constants(self) -> Constants:
+        share = 65536 // (128 * (self.warpgroups + 1) * self.blocks_per_sm) // 8 * 8
+        left = (share * (self.warpgroups + 1) - self.producer_registers) // self.warpgroups
+        return {
+            **super().constants(),
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            "PRODUCER_REGISTERS": self.producer_registers,
+            "CONSUMER_REGISTERS": min(left // 8 * 8, 240),
+            "OVERLAP_STEPS": self.overlap_steps,
+            "MMA_SYNC_ROWS": self.mma_sync_rows,
+        }
+
+    def shared_bytes(self, projection: Projection) -> int:
+        epilogue, barriers = self.warpgroups * (2 if self.swap_ab else 4) * 16 * 144, 16 * self.stages + 192
+        return self.stages * self.stage_bytes(projection) + epilogue + barriers
 
 
 def _tiers(projection: Projection) -> tuple[int, ...]:
-    return (12, 40, 100) if projection.item_size == 2 else (12, 40)
+    if projection.weight_only:
+        return (16, 36, 100)
+    return (12, 40, 100) if projection.bits == 16 else (12, 40)
 
 
 def _needs_swap_ab(projection: Projection) -> bool:
@@ -30,18 +57,33 @@ def _needs_swap_ab(projection: Projection) -> bool:
     return not projection.fp8 or projection.transposed or not whole_blocks
 
 
-def _tiling(projection: Projection, tier: int) -> Tiling:
+def _weight_only_tiling(projection: Projection, tier: int) -> Sm90Tiling:
+    """Widening the weights keeps the SM busy at every size, so it always has two warpgroups at it."""
+    if tier == 0:  # as two blocks, so that one's epilogue and waits are the other's turn
+        return Sm90Tiling(32, k_blocks=projection.bits // 4, blocks_per_sm=2, mma_sync_rows=16)
+    if tier == 1:
+        return Sm90Tiling(48, 2, producer_registers=56, overlap_steps=True)
+    tile_rows, k_block_bytes = 128 if tier == 2 else 160, 16 * projection.bits
+    return Sm90Tiling(tile_rows, 2, k_block_bytes=k_block_bytes, producer_registers=56, overlap_steps=tier == 3)
+
+
+def _tiling(projection: Projection, tier: int) -> Sm90Tiling:
+    if projection.weight_only:
+        return _weight_only_tiling(projection, tier)
     # Up to about 100 rows an expert, memory is the limit, and one warpgroup with a deep pipeline reads fastest.
-    if tier < len(_tiers(projection)):
-        warpgroups = 2 if projection.fp8 else 1  # an FP8 scale spans two warpgroups' channels
-        return Tiling((32, 64, 128)[tier], warpgroups, k_blocks=2 // warpgroups)
     # Beyond that, the largest tile that fits the registers takes the least from L2.
-    return Tiling(128 if projection.item_size == 1 else 176, 2, swap_ab=_needs_swap_ab(projection))
+    if tier == len(_tiers(projection)):
+        tile_rows, swap_ab = 128 if projection.fp8 else 176, _needs_swap_ab(projection)
+        return Sm90Tiling(tile_rows, 2, swap_ab=swap_ab, producer_registers=56, overlap_steps=True)
+    if projection.fp8:  # a scale spans two warpgroups' channels
+        return Sm90Tiling((32, 64)[tier], 2, producer_registers=56)
+    return Sm90Tiling((32, 64, 128)[tier], k_blocks=2)
 
 
-def _shared_bytes(tiling: Tiling, projection: Projection) -> int:
-    epilogue, barriers = tiling.warpgroups * (2 if tiling.swap_ab else 4) * 16 * 144, 16 * tiling.stages + 192
-    return tiling.stages * tiling.stage_bytes(projection) + epilogue + barriers
+def _with_stages(gpu: Gpu, projection: Projection, tiling: Sm90Tiling) -> Sm90Tiling:
+    """As many as fit."""
+    own = (gpu.shared_bytes + _RESERVED_BYTES) // tiling.blocks_per_sm - _RESERVED_BYTES
+    return replace(tiling, stages=(own - tiling.shared_bytes(projection)) // (tiling.stage_bytes(projection) + 16))
 
 
 class Sm90Gemm(Gemm):
@@ -49,12 +91,11 @@ class Sm90Gemm(Gemm):
 
     def __init__(self, problem: GemmProblem) -> None:
         gpu, projection = problem.gpu, problem.projection
-        tiling = _tiling(projection, problem.tier)
-        room = gpu.shared_bytes - _shared_bytes(tiling, projection)
-        tiling = replace(tiling, stages=room // (tiling.stage_bytes(projection) + 16))
-        geometry = Geometry(128 * (tiling.warpgroups + 1), _shared_bytes(tiling, projection))
+        tiling = _with_stages(gpu, projection, _tiling(projection, problem.tier))
+        geometry = Geometry(128 * (tiling.warpgroups + 1), tiling.shared_bytes(projection))
 
-        self.blocks, self.gathers = gpu.sm_count, projection.first or projection.fp8
+        self.blocks = gpu.sm_count * tiling.blocks_per_sm
+        self.gathers = projection.first or projection.fp8 or projection.group_size > 0  # scales come with a gather
         self.dependency: Constants = {"LATE_TILES": 0, "SIGNALS": 0}
         if isinstance(problem.follows, Sm90Gemm):
             self.dependency = problem.follows.dependency
@@ -66,16 +107,15 @@ class Sm90Gemm(Gemm):
             **tiling.constants(),
             **self.dependency,
             "GATHER": self.gathers,
-            "OVERLAP_STEPS": problem.tier == len(_tiers(projection)),
             "SHARED_BYTES": geometry.shared_bytes,
         }
         operands = "float8_e4m3fn" if projection.fp8 else projection.dtype
         headers = {**projection.headers(), "wgmma.cuh": wgmma_header(operands, tiling.tile_rows)}
         entry = "sm90_gemm.cu:gemm" if tiling.swap_ab else "sm90_gemm_fp8.cu:gemm"
         function = Function(gpu, entry, PARAMS, constants, geometry, headers)
-        super().__init__(problem, function, tiling.tile_rows, tiling.tile_outputs)
+        super().__init__(problem, function, tiling.tile_rows, tiling.tile_outputs, reorders=projection.bits == 4)
 
-        self.weight_layout = _tma.weight_layout(projection, 128 // projection.item_size)
+        self.weight_layout = _tma.weight_layout(projection, tiling.k_block_bytes // projection.item_size)
         self.prefetch_steps = _PREFETCH_BYTES // tiling.weight_bytes
         self.prefetch_from = _PREFETCH_FROM_ROWS * projection.experts
 

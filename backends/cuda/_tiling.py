@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from moe_hal.backends._gpu.operands import ceil_div
 from moe_hal.backends._gpu.program import Constants
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Gpu
+from moe_hal.plugin import ITEM_SIZE
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Tiling:
     tile_rows: int
     warpgroups: int = 1
     k_blocks: int = 1
+    k_block_bytes: int = 128
     stages: int = 0
     swap_ab: bool = True  # weights are the instruction's A operand, and tokens its B
 
@@ -30,16 +34,29 @@ class Tiling:
     @property
     def weight_bytes(self) -> int:
         """In a stage."""
-        return self.k_blocks * self.tile_outputs * 128
+        return self.k_blocks * self.tile_outputs * self.k_block_bytes
 
     def constants(self) -> Constants:
         return {
-            name.upper(): getattr(self, name) for name in ("tile_rows", "warpgroups", "k_blocks", "stages", "row_step")
+            name.upper(): getattr(self, name)
+            for name in ("tile_rows", "warpgroups", "k_blocks", "k_block_bytes", "stages", "row_step")
         }
 
     def stage_bytes(self, projection: Projection) -> int:
-        per_token = 256 if projection.int8 else 132 if projection.fp8 else 128
-        return self.weight_bytes + self.k_blocks * (self.tile_rows * per_token + 64 * projection.fp8)
+        """The weights, the tokens and the scales. Each kernel asserts that its own count fits."""
+        stage_k = 8 * self.k_blocks * self.k_block_bytes // projection.bits
+        if projection.fp8:
+            return self.weight_bytes + self.tile_rows * stage_k + 4 * (self.tile_rows + 16)
+        tables = [projection.part_dtypes.get(part or "") for part in (projection.format.group_scales, "zero")]
+        pitches = [_table_pitch(projection, stage_k, ITEM_SIZE[dtype]) for dtype in tables if dtype]
+        return self.weight_bytes + 2 * self.tile_rows * stage_k + self.tile_outputs * sum(pitches)
+
+
+def _table_pitch(projection: Projection, stage_k: int, item_size: int) -> int:
+    """`GroupTable::PITCH` in csrc/cuda/gemm_scales.cuh."""
+    step_bytes = max(stage_k // projection.group_size, 1) * item_size
+    alignment = math.gcd(ceil_div(projection.inputs, projection.group_size) * item_size, step_bytes, 16)
+    return ceil_div(step_bytes + 16 - alignment, 16) * 16
 
 
 def tensor_core_objection(gpu: Gpu, projection: Projection) -> str | None:

@@ -28,13 +28,13 @@ class TensorLayout(NamedTuple):
     box: tuple[int, int, int]
 
 
-def weight_layout(projection: Projection, box_inputs: int) -> TensorLayout:
-    """In boxes of 64 outputs."""
+def weight_layout(projection: Projection, box_items: int) -> TensorLayout:
+    """In boxes of 64 outputs by `box_items` stored items."""
     (experts, outputs, inputs), item = projection.sizes, projection.item_size
     strides = (projection.row_stride * item, projection.strides[0] * item)
     if projection.transposed:
-        return TensorLayout(item, (outputs, inputs, experts), strides, (64, box_inputs, 1))
-    return TensorLayout(item, (inputs, outputs, experts), strides, (box_inputs, 64, 1))
+        return TensorLayout(item, (outputs, inputs, experts), strides, (64, box_items, 1))
+    return TensorLayout(item, (projection.row_bytes // item, outputs, experts), strides, (box_items, 64, 1))
 
 
 def encode(gpu: Gpu, layout: TensorLayout, address: int) -> bytes:

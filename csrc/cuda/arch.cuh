@@ -26,25 +26,57 @@ template <class V> INLINE u32 pack_pair(float low, float high) {
   return pair;
 }
 
+// Before sm_89 there is no instruction for either conversion, and these give the instructions' bits.
 INLINE u16 pack_e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto round = [](float v) {
+    const float magnitude = fminf(fabsf(v), 448.0f);
+    const u32 bits = __float_as_uint(magnitude);
+    // A subnormal's step is 2^-9, which is one unit in the last place of 2^14.
+    const u32 code = magnitude < 0x1p-6f ? __float_as_uint(magnitude + 0x1p14f) & 0xf
+                                         : (bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3);
+    return v != v ? 0x7f : code | (__float_as_uint(v) >> 24 & 0x80);
+  };
+  return round(low) | round(high) << 8;
+#endif
+}
+
+// Arithmetic on two 16-bit floats at once. It rounds once, and keeps subnormals.
+template <class V> INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (same<V, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// sm_80 has no other bf16 arithmetic.
+template <class V> INLINE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs<V>(a, b, 0x80008000); }
+template <class V> INLINE u32 subtract_pairs(u32 a, u32 b) {
+  return fma_pairs<V>(b, same<V, bf16> ? 0xbf80bf80 : 0xbc00bc00, a);
+}
+
+// In this spelling it costs nothing: the instruction that uses the pair can read one half twice.
+INLINE u32 twice(u16 half) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
   return pair;
 }
 
 // To a pair of f16, exactly.
 INLINE u32 widen_e4m3_pair(u16 pair) {
+#if __CUDA_ARCH__ >= 890
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;
-}
-
-template <class V> INLINE u32 subtract_pairs(u32 a, u32 b) {
-  u32 d;
-  // sm_80 has no bf16 subtraction, but it has b * -1 + a.
-  if constexpr (same<V, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(b), "r"(0xbf80bf80), "r"(a));
-  else asm("sub.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  return d;
+#else
+  const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = spread >> 1 & 0x3f803f80;
+  const u32 nans = (magnitudes + 0x00800080) & 0x40004000;  // only all ones carries into the exponent's top bit
+  return multiply_pairs<f16>(magnitudes | nans | (spread & 0x80008000), 0x5c005c00);  // 256 mends the bias
+#endif
 }
 
 // (v & mask) ^ bits in one instruction. Written in C++, two constants make it two.
@@ -54,7 +86,14 @@ INLINE u32 mask_and_flip(u32 v, u32 mask, u32 bits) {
   return d;
 }
 
-// These two are within a few ulps, and flush subnormals.
+// The bits of `a` under the mask, and those of `b` elsewhere.
+INLINE u32 merge_bits(u32 a, u32 b, u32 mask) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}
+
+// These three are within a few ulps, and flush subnormals.
 INLINE float quick_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
@@ -65,6 +104,12 @@ INLINE float quick_reciprocal(float x) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
   return reciprocal;
+}
+
+INLINE float quick_sqrt(float x) {
+  float root;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
 }
 
 // These give zeros, and touch no memory, unless `wanted`. With no branch, many can be in flight at once.

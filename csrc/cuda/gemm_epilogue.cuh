@@ -2,9 +2,8 @@
 // FP8, requantisation. Tokens are columns in the accumulators, so subtiles of 16 tokens are transposed through
 // shared memory and leave as whole 128-byte lines.
 #pragma once
-#include "gemm_tile.cuh"
+#include "gemm_fragments.cuh"
 
-constexpr bool REQUANTIZE = FP8 && GATED;
 // Warpgroups that share a subtile. An FP8 scale spans the channels of two.
 constexpr int TEAM = REQUANTIZE ? 2 : 1;
 constexpr int SUBTILE_PITCH = TEAM * 128 + 16;  // the padding avoids bank conflicts
@@ -19,23 +18,24 @@ class Epilogue {
   const u32 buffers;
   u32 current = 0;  // with two buffers in turn, a subtile needs one barrier
 
-  // The channel, among the warpgroup's 64, of values 2h and 2h + 1 in each four.
-  INLINE int channel(int h) const {
+  // The column, among a block's 64, of values 2h and 2h + 1 in each four.
+  INLINE int column(int h) const {
     const int row = coord.lane / 4;
-    if constexpr (!(GATED && INTERLEAVED)) return coord.row(h);
-    return 32 * h + 8 * coord.warp + (ThreadCoord::PAIRED ? row : row / 2 + row % 2 * 4);
+    const int paired = 32 * h + 8 * coord.warp + (ThreadCoord::PAIRED ? row : row / 2 + row % 2 * 4);
+    const int channel = GATED && INTERLEAVED ? paired : coord.row(h);
+    return FIRST && REORDERED ? reordered_input(channel) : channel;
   }
 
   INLINE void stage_subtile(const float (&v)[8]) const {
     const u32 subtile = buffers + current + coord.warpgroup % TEAM * 128;
-    if constexpr (__CUDA_ARCH__ >= 900 && !ThreadCoord::PAIRED && !(GATED && INTERLEAVED)) {
+    if constexpr (__CUDA_ARCH__ >= 900 && !ThreadCoord::PAIRED && !(GATED && INTERLEAVED) && !(FIRST && REORDERED)) {
       const int token = coord.lane % 8 + coord.lane / 16 * 8, first_channel = 16 * coord.warp + coord.lane / 8 % 2 * 8;
       store_matrices<true>(subtile + token * SUBTILE_PITCH + 2 * first_channel, pack_pair<T>(v[0], v[1]),
                            pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7]));
     } else {
       UNROLL for (int i = 0; i < 8; ++i) {
         const int token = i / 4 * 8 + coord.column() + i % 2;
-        store_shared_half(subtile + token * SUBTILE_PITCH + 2 * channel(i / 2 % 2), from_float<T>(v[i]).bits);
+        store_shared_half(subtile + token * SUBTILE_PITCH + 2 * column(i / 2 % 2), from_float<T>(v[i]).bits);
       }
     }
   }
@@ -96,9 +96,9 @@ class Epilogue {
     UNROLL for (int i = 0; i < 4; ++i) {
       const int output = coord.output(job, i / 2, i % 2);
       bias[i / 2][i % 2] = bias_of(p.linear, job.expert, output);
-      scale[i / 2][i % 2] = output_scale_of(p.linear, job.expert, output);
+      scale[i / 2][i % 2] = output_scale_of(p.linear, job.expert, output) * SUM_FACTOR;
     }
-    const int first_channel = (job.weight_tile * WARPGROUPS + coord.warpgroup / TEAM * TEAM) * (GATED ? 64 : 128);
+    const int team = coord.warpgroup / TEAM * TEAM;
 
     // A subtile is stored during the next one's arithmetic, which hides the wait for shared memory and shuffles.
     Fragment pending;
@@ -117,10 +117,14 @@ class Epilogue {
       if constexpr (GATED) {
         if constexpr (INTERLEAVED) pair_interleaved(product);
         UNROLL for (int i = 0; i < 8; ++i) product[0][i] = finish_activation(product[0][i], product[1][i], weight[i]);
+      } else if constexpr (FIRST) {
+        UNROLL for (int i = 0; i < 16; ++i)
+          product[i / 8][i % 8] = finish_activation(0.0f, product[i / 8][i % 8], weight[i % 8]);
       }
       UNROLL for (int block = 0; block < (GATED ? 1 : 2); ++block) {
         if (first + block > 0) store_fragment(job, pending);
-        pending = transpose_subtile(first, row, first_channel + 64 * block, product[block]);
+        const int first_channel = GATED ? (job.weight_tile * WARPGROUPS + team) * 64 : first_output(job, team, block);
+        pending = transpose_subtile(first, row, first_channel, product[block]);
       }
     }
     store_fragment(job, pending);

@@ -5,34 +5,41 @@
 // over K in order, whatever the tile, so a token's bits never depend on its batch.
 //
 // A warpgroup has two blocks of 64 weight rows: the gate and up rows of 64 channels, or 128 rows in a run.
-// A k-block is 128 bytes of each of those rows, and a pipeline stage is K_BLOCKS of them with the matching tokens.
+// A k-block is K_BLOCK_BYTES of each of those rows, and a pipeline stage is K_BLOCKS of them with the matching tokens.
 // Tokens lie in swizzle atoms, each 128 bytes of every token's row.
 //
-// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), ROW_STEP (see find_job), K_BLOCKS, STAGES.
+// Config: WARPGROUPS, TILE_ROWS (the most tokens in a job), ROW_STEP (see find_job), K_BLOCK_BYTES, K_BLOCKS, STAGES.
 #pragma once
 #include "gemm.cuh"
 #include "ptx_matrix.cuh"
 
 using Input = Either<FP8, e4m3, T>::type;
-constexpr int BLOCK_K = 128 / sizeof(W), STAGE_K = K_BLOCKS * BLOCK_K;
+constexpr bool DEQUANTIZES = WEIGHT_BITS < 8 * sizeof(Input);  // the weights pass through registers
+constexpr bool REORDERED = WEIGHT_BITS == 4;                   // the input's columns are; see formats/nibbles.cuh
+constexpr bool REQUANTIZE = FP8 && FIRST;                      // the result, for the second GEMM
+constexpr int BLOCK_K = 8 * K_BLOCK_BYTES / WEIGHT_BITS, STAGE_K = K_BLOCKS * BLOCK_K;
 constexpr int STEPS = ceil_div(INPUTS, STAGE_K);
 constexpr int WEIGHT_TILES = ceil_div(OUTPUTS, 128 * WARPGROUPS);
 
 // A stage holds each k-block's weight blocks in the order of their outputs, then the tokens' atoms.
-constexpr int BLOCK_BYTES = 64 * 128, WEIGHT_BYTES = K_BLOCKS * WARPGROUPS * 2 * BLOCK_BYTES;
-constexpr int ATOMS_PER_K_BLOCK = sizeof(Input) / sizeof(W), ATOMS = K_BLOCKS * ATOMS_PER_K_BLOCK;
+constexpr int BLOCK_BYTES = 64 * K_BLOCK_BYTES, WEIGHT_BYTES = K_BLOCKS * WARPGROUPS * 2 * BLOCK_BYTES;
+constexpr int ATOMS_PER_K_BLOCK = BLOCK_K * sizeof(Input) / 128, ATOMS = K_BLOCKS * ATOMS_PER_K_BLOCK;
 constexpr int ATOM_BYTES = TILE_ROWS * 128, STAGE_BYTES = WEIGHT_BYTES + ATOMS * ATOM_BYTES;
 
+// A block's place among the tile's. With REQUANTIZE, two warpgroups share each run of 128 channels.
+INLINE int block_index(int warpgroup, int block) {
+  return IN_HALVES || (REQUANTIZE && !GATED) ? block * WARPGROUPS + warpgroup : warpgroup * 2 + block;
+}
+
 INLINE u32 block_address(u32 stage, int k_block, int warpgroup, int block) {
-  const int place = IN_HALVES ? block * WARPGROUPS + warpgroup : warpgroup * 2 + block;
-  return stage + (k_block * WARPGROUPS * 2 + place) * BLOCK_BYTES;
+  return stage + (k_block * WARPGROUPS * 2 + block_index(warpgroup, block)) * BLOCK_BYTES;
 }
 
 INLINE u32 atom_address(u32 stage, int atom) { return stage + WEIGHT_BYTES + atom * ATOM_BYTES; }
 
 INLINE int first_output(const Job& job, int warpgroup, int block) {
-  const int index = job.weight_tile * WARPGROUPS + warpgroup;
-  return IN_HALVES ? block * CHANNELS + index * 64 : index * 128 + block * 64;
+  if constexpr (IN_HALVES) return block * CHANNELS + (job.weight_tile * WARPGROUPS + warpgroup) * 64;
+  return job.weight_tile * 128 * WARPGROUPS + block_index(warpgroup, block) * 64;
 }
 
 // A thread's place in the accumulator layout that mma and wgmma share.
@@ -40,7 +47,7 @@ struct ThreadCoord {
   int warpgroup, warp, lane;
 
   // Transposing 8-bit weights as 16-bit pairs hands each thread two neighbouring outputs.
-  static constexpr bool PAIRED = TRANSPOSED && sizeof(W) == 1;
+  static constexpr bool PAIRED = TRANSPOSED && WEIGHT_BITS == 8;
 
   // Accumulator 4j + 2h + c belongs to row(h) of the block, and to token 8j + column() + c.
   INLINE int row(int h) const { return warp * 16 + (PAIRED ? lane / 4 * 2 + h : lane / 4 + 8 * h); }
@@ -93,8 +100,8 @@ template <int THREADS> struct TokenGather {
       const int offset = (step * ATOMS + atom) * 128 + thread % 8 * 16;
       const bool inside = INPUTS % STAGE_K == 0 || offset < ROW_BYTES;
       const char* column = p.input + (inside ? offset : 0);
-      const u32 targets[] = {atom_address(stage, atom) + swizzle_128(row(0), thread % 8),
-                             atom_address(stage, atom) + swizzle_128(row(1), thread % 8)};
+      const u32 targets[] = {atom_address(stage, atom) + swizzle<128>(row(0), thread % 8),
+                             atom_address(stage, atom) + swizzle<128>(row(1), thread % 8)};
       UNROLL for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * ROWS_PER_PASS < job.rows - row(0))
           copy_16_async(targets[pass % 2] + pass / 2 * 2 * ROWS_PER_PASS * 128,

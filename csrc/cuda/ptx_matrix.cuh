@@ -16,9 +16,9 @@ template <bool TRANSPOSE> INLINE void load_matrices(u32 address, u32 (&m)[4]) {
 template <bool TRANSPOSED> INLINE void load_16_bit_fragment(u32 matrix, int warp, int lane, int k, u32 (&a)[4]) {
   const int row = lane % 8, far_rows = lane / 8 % 2, far_columns = lane / 16;
   if constexpr (TRANSPOSED)
-    load_matrices<true>(matrix + swizzle_128(16 * k + 8 * far_columns + row, 2 * warp + far_rows), a);
+    load_matrices<true>(matrix + swizzle<128>(16 * k + 8 * far_columns + row, 2 * warp + far_rows), a);
   else
-    load_matrices<false>(matrix + swizzle_128(16 * warp + 8 * far_rows + row, 2 * k + far_columns), a);
+    load_matrices<false>(matrix + swizzle<128>(16 * warp + 8 * far_rows + row, 2 * k + far_columns), a);
 }
 
 template <bool TRANSPOSE> INLINE void store_matrices(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
@@ -38,6 +38,24 @@ template <class V> INLINE void mma_16x8x16(float* d, const u32 (&a)[4], u32 b0, 
   if constexpr (same<V, bf16>) MMA("bf16");
   else MMA("f16");
 #undef MMA
+}
+
+// 32 bytes of inputs. Without FP8 tensor cores both operands are widened to f16, which holds them exactly.
+template <class V> INLINE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (!same<V, e4m3>) {
+    mma_16x8x16<V>(d, a, b0, b1);
+  } else if constexpr (__CUDA_ARCH__ >= 890) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    UNROLL for (int shift = 0; shift < 32; shift += 16) {
+      const auto widen = [&](u32 word) { return widen_e4m3_pair(u16(word >> shift)); };
+      const u32 halves[] = {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])};
+      mma_16x8x16<f16>(d, halves, widen(b0), widen(b1));
+    }
+  }
 }
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

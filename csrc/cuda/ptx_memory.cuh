@@ -10,6 +10,15 @@ INLINE u32 load_shared_word(u32 address) {
   return word;
 }
 
+// One, two or four bytes, with zeros above them.
+template <int BYTES> INLINE u32 load_shared_bits(u32 address) {
+  u32 bits;
+  if constexpr (BYTES == 4) bits = load_shared_word(address);
+  else if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+  else asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address));
+  return bits;
+}
+
 INLINE float load_shared_float(u32 address) { return __uint_as_float(load_shared_word(address)); }
 
 INLINE float2 load_shared_float2(u32 address) {
@@ -72,15 +81,24 @@ INLINE void copy_4_async(u32 target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+// Reads `available` of 16 bytes, and fills the rest with zeros. Later steps will want the rest of the line.
+INLINE void copy_part_async(u32 target, const void* source, int available) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               ::"r"(target), "l"(source), "r"(available) : "memory");
+}
+
+INLINE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Where TMA's swizzles put a row's 16-byte chunk. Only transposed 8-bit blocks have 64-byte rows.
-INLINE u32 swizzle_128(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
-INLINE u32 swizzle_64(u32 row, u32 chunk) { return row * 64 + (chunk ^ row / 2 % 4) * 16; }
+// Where TMA's swizzle for rows of this length puts a row's 16-byte chunk.
+template <int ROW_BYTES> INLINE u32 swizzle(u32 row, u32 chunk) {
+  return row * ROW_BYTES + (chunk ^ row / (128 / ROW_BYTES) % (ROW_BYTES / 16)) * 16;
+}
 
 struct alignas(64) TensorMap { char opaque[128]; };
 #include "tma_params.h"

@@ -7,7 +7,7 @@
 #include "wgmma.cuh"
 
 static_assert(FP8 && !TRANSPOSED && WARPGROUPS == 2 && K_BLOCKS == 1 && TILE_ROWS == 128);
-static_assert(!GATED || (IN_HALVES && CHANNELS % FP8_BLOCK == 0), "a half has one weight scale");
+static_assert(!FIRST || (!INTERLEAVED && CHANNELS % FP8_BLOCK == 0), "a half has one weight scale");
 
 // Sum 4j + 2h + c of a half belongs to token coord.row(h) of the warpgroup's, and to output 8j + coord.column() + c.
 using Sums = float[2][64];
@@ -18,8 +18,8 @@ INLINE void multiply(const ThreadCoord& coord, StageRing& ring, Sums& sums) {
     ring.wait_until_full();
     float of_tokens[2], of_weights[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      of_tokens[i] = load_shared_float(ring.token_scales(0) + 4 * (64 * coord.warpgroup + coord.row(i)));
-      of_weights[i] = load_shared_float(ring.weight_scale(0, ThreadCoord{GATED ? 0 : i}, GATED ? i : 0));
+      of_tokens[i] = load_shared_float(ring.scales().of_token(64 * coord.warpgroup + coord.row(i)));
+      of_weights[i] = ring.scales().block_scale(ThreadCoord{FIRST ? 0 : i}, FIRST ? i : 0);
     }
     fence_async_proxy();
     const u64 weights = matrix_descriptor(ring.stage());
@@ -53,7 +53,7 @@ static_assert(EPILOGUE_AT + CONSUMER_WARPS * LINES_BYTES <= SHARED_BYTES);
 
 // Finishes a warp's 16 tokens. Warps share nothing here, so none waits for another.
 class Epilogue {
-  using Result = Either<GATED, e4m3, T>::type;
+  using Result = Either<FIRST, e4m3, T>::type;
   const GemmParams& p;
   const Job& job;
   const ThreadCoord& coord;
@@ -62,11 +62,31 @@ class Epilogue {
   INLINE int token(int row) const { return 64 * coord.warpgroup + row; }
   INLINE int stored_token(int i) const { return token(16 * coord.warp + 4 * i + coord.lane / 8); }
 
+  // Clamped to an even output, so that the columns which pad a ragged tile can look up scales and biases.
+  INLINE int output(int half, int even_column) const {
+    return GATED ? output_of(job.weight_tile * 128 + even_column, half)
+                 : min(job.weight_tile * 256 + half * 128 + even_column, OUTPUTS - 2);
+  }
+
   INLINE float product(const Sums& sums, int half, int h, int i, float routing_weight) const {
-    const int column = i / 2 * 8 + coord.column() + i % 2;
-    const int output = GATED ? output_of(job.weight_tile * 128 + column, half)
-                             : min(job.weight_tile * 256 + half * 128 + column, OUTPUTS - 1);
-    return finish_product(sums[half][i / 2 * 4 + 2 * h + i % 2], bias_of(p.linear, job.expert, output), routing_weight);
+    const float bias = bias_of(p.linear, job.expert, output(half, i / 2 * 8 + coord.column()) + i % 2);
+    return finish_product(sums[half][i / 2 * 4 + 2 * h + i % 2], bias, routing_weight);
+  }
+
+  INLINE const OutputScale* output_scale_address(int half, int even_column) const {
+    const OutputScale* scales = (const OutputScale*)p.linear.output_scales;
+    return scales + job.expert * OUTPUT_SCALE_EXPERT_STRIDE + output(half, even_column) * OUTPUT_SCALE_OUTPUT_STRIDE;
+  }
+
+  INLINE void apply_output_scales(Sums& sums) const {
+    struct alignas((1 + OUTPUT_SCALE_OUTPUT_STRIDE) * sizeof(OutputScale)) Neighbours {
+      OutputScale of[1 + OUTPUT_SCALE_OUTPUT_STRIDE];
+    };
+    UNROLL for (int j = 0; j < 32; ++j) {
+      const Neighbours scales = *(const Neighbours*)output_scale_address(j / 16, j % 16 * 8 + coord.column());
+      UNROLL for (int i = 0; i < 4; ++i)
+        sums[j / 16][j % 16 * 4 + i] *= to_float(scales.of[i % 2 * OUTPUT_SCALE_OUTPUT_STRIDE]);
+    }
   }
 
   // Stores 128 bytes of each token's result. words[h][i] is the thread's quarter of the i-th 16 of them.
@@ -83,7 +103,7 @@ class Epilogue {
       v[i] = load_shared_vector(lines + (4 * i + coord.lane / 8) * LINE_PITCH + coord.lane % 8 * 16);
     UNROLL for (int i = 0; i < 4; ++i) {
       // A word of FP8 holds two pairs of channels, which belong eight apart.
-      if constexpr (GATED)
+      if constexpr (FIRST)
         v[i] = {__byte_perm(v[i].x, v[i].y, 0x5410), __byte_perm(v[i].z, v[i].w, 0x5410),
                 __byte_perm(v[i].x, v[i].y, 0x7632), __byte_perm(v[i].z, v[i].w, 0x7632)};
       store_if((Result*)p.output + i64(rows[i]) * CHANNELS + channel,
@@ -91,13 +111,15 @@ class Epilogue {
     }
   }
 
-  INLINE void store_gated(const Sums& sums) const {
+  // One block of 128 channels: the tile's only one if gated, and otherwise that of `half`.
+  INLINE void store_activated(const Sums& sums, int half) const {
+    const int block = GATED ? job.weight_tile : 2 * job.weight_tile + half;
     u32 words[2][8];
     UNROLL for (int h = 0; h < 2; ++h) {
       const i64 row = job.first_row + min(token(coord.row(h)), job.rows - 1);
       const float weight = NEEDS_ROUTING_WEIGHT ? p.row_weights[row] : 1.0f;
       const auto activated = [&](int i) {
-        return finish_activation(product(sums, 0, h, i, weight), product(sums, 1, h, i, weight), weight);
+        return finish_activation(product(sums, 0, h, i, weight), product(sums, half, h, i, weight), weight);
       };
       float rounded[32];
       UNROLL for (int i = 0; i < 32; i += 2) {
@@ -105,10 +127,10 @@ class Epilogue {
         rounded[i] = pair.x, rounded[i + 1] = pair.y;
       }
       const float scale = quantize_block(rounded, words[h]);
-      store_if(p.output_scales + row * (CHANNELS / FP8_BLOCK) + job.weight_tile,
+      store_if(p.output_scales + row * (CHANNELS / FP8_BLOCK) + block,
                coord.column() == 0 && token(coord.row(h)) < job.rows, scale);
     }
-    store_lines(words, job.weight_tile * 128);
+    store_lines(words, block * 128);
   }
 
   INLINE void store_plain(const Sums& sums) const {
@@ -124,12 +146,21 @@ class Epilogue {
 
  public:
   INLINE Epilogue(const GemmParams& p, const Job& job, const ThreadCoord& coord)
-      : p(p), job(job), coord(coord), rows(p, job, stored_token(0)) {}
+      : p(p), job(job), coord(coord), rows(p, job, stored_token(0)) {
+    if constexpr (HAS_OUTPUT_SCALES) prefetch_to_l1(output_scale_address(coord.lane / 16, coord.lane % 16 * 8));
+  }
 
-  INLINE void store(const Sums& sums) const {
+  INLINE void store(Sums& sums) const {
     if (token(16 * coord.warp) >= job.rows) return;
-    if constexpr (GATED) store_gated(sums);
-    else store_plain(sums);
+    if constexpr (HAS_OUTPUT_SCALES) apply_output_scales(sums);
+    if constexpr (GATED) {
+      store_activated(sums, 1);
+    } else if constexpr (FIRST) {
+      store_activated(sums, 0);
+      if (job.weight_tile * 256 + 128 < CHANNELS) store_activated(sums, 1);
+    } else {
+      store_plain(sums);
+    }
   }
 };
 

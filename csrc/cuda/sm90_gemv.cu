@@ -119,9 +119,9 @@ void gemv(const __grid_constant__ Params params) {
     fence_barrier_init();
     fence_async_proxy();
   }
-  if constexpr (GATED) wait_for_previous_kernel();
+  if constexpr (FIRST) wait_for_previous_kernel();
   read_slots(p, slots);
-  if (GATED && slots[0].expert < 0) return;
+  if (FIRST && slots[0].expert < 0) return;
   if constexpr (SPLIT > 1) cluster_arrive_relaxed();  // a block's shared memory may be written only once it runs
 
   const int steps = ceil_div(ALL_STEPS - blockIdx.z, SPLIT);
@@ -132,7 +132,7 @@ void gemv(const __grid_constant__ Params params) {
       else prefetch_weights(params.weight_map, slots, step);
     }
   }
-  if constexpr (!GATED) wait_for_previous_kernel();
+  if constexpr (!FIRST) wait_for_previous_kernel();
 
   Sums sums = {};
   uint2 inputs[STAGES];
@@ -143,7 +143,7 @@ void gemv(const __grid_constant__ Params params) {
       if (step >= steps) break;
       if (step == max(steps - 1 - LEAD, 0)) let_next_kernel_start();
       barrier_wait(barrier_of(stage), u32(first) / STAGES % 2);
-      accumulate(stage_of(stage), inputs[stage], GATED ? 1.0f : slots[Step(step).k].weight, sums);
+      accumulate(stage_of(stage), inputs[stage], FIRST ? 1.0f : slots[Step(step).k].weight, sums);
       __syncthreads();
       if (loads && step + STAGES < steps && elect_one())
         fetch_weights(params.weight_map, slots, step + STAGES, barrier_of(stage));

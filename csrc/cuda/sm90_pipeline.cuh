@@ -1,19 +1,20 @@
 // The frame of the Hopper GEMMs, and their producer half: one warp claims jobs and loads weights by TMA, and the
 // rest of its warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
 //
-// Config: GATHER (tokens come by cp.async, not TMA), LATE_TILES and SIGNALS (see GemmDependency), SHARED_BYTES.
+// Config: GATHER (tokens come by cp.async, not TMA), LATE_TILES and SIGNALS (see GemmDependency), SHARED_BYTES,
+// BLOCKS_PER_SM, PRODUCER_REGISTERS and CONSUMER_REGISTERS (0 leaves each thread an even share).
 #pragma once
-#include "gemm_tile.cuh"
+#include "gemm_scales.cuh"
 
 using Params = Sm90GemmParams;
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
 constexpr int JOB_SLOTS = 2;
-constexpr int DEPENDENCY_BARRIER = 3, TURN_BARRIER = 5;  // one of each per warpgroup; the epilogue has 1 and 2
-constexpr int K_BLOCK_SCALE_BYTES = FP8 ? (TILE_ROWS + 16) * 4 : 0;  // the tokens', then the weights'
-static_assert(GATHER || !FP8, "token scales come with the gather");
+// Named barriers, one of each for each warpgroup. The epilogue's come first, from 1 on.
+constexpr int DEPENDENCY_BARRIER = 1 + WARPGROUPS, TURN_BARRIER = 1 + 2 * WARPGROUPS;
+static_assert(GATHER || STAGE_SCALE_BYTES == 0, "scales come with the gather");
 
-constexpr int SCALES_AT = STAGES * STAGE_BYTES, JOBS_AT = SCALES_AT + STAGES * K_BLOCKS * K_BLOCK_SCALE_BYTES;
+constexpr int SCALES_AT = STAGES * STAGE_BYTES, JOBS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
 constexpr int STAGE_BARRIERS_AT = JOBS_AT + JOB_SLOTS * sizeof(Job), JOB_BARRIERS_AT = STAGE_BARRIERS_AT + 16 * STAGES;
 constexpr int EPILOGUE_AT = ceil_div(JOB_BARRIERS_AT + 16 * JOB_SLOTS, 128) * 128;  // the rest is the consumers'
 
@@ -48,13 +49,7 @@ template <int SLOTS, int BARRIERS_AT> struct Ring {
 
 struct StageRing : Ring<STAGES, STAGE_BARRIERS_AT> {
   INLINE u32 stage() const { return shared_at(slot * STAGE_BYTES); }
-  INLINE u32 token_scales(int k_block) const {
-    return shared_at(SCALES_AT + (slot * K_BLOCKS + k_block) * K_BLOCK_SCALE_BYTES);
-  }
-  // One for each warp's 16 rows of each block, which never straddle two scales.
-  INLINE u32 weight_scale(int k_block, const ThreadCoord& coord, int block) const {
-    return token_scales(k_block) + 4 * (TILE_ROWS + (coord.warpgroup * 2 + block) * 4 + coord.warp);
-  }
+  INLINE StageScales scales() const { return {shared_at(SCALES_AT + slot * STAGE_SCALE_BYTES)}; }
 };
 
 struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
@@ -84,10 +79,10 @@ INLINE void init_rings() {
   fence_async_proxy();
 }
 
-// Lets the second GEMM start on the SMs that the first has left, while the first's last jobs still run. The
-// late tile groups hold about one round of those jobs. Each of the first GEMM's SIGNALS warpgroups reports once that
-// it is past the early tile groups. The second GEMM starts only when all of the first's blocks are running, so its
-// wait for those reports always ends.
+// Lets the second GEMM start on the SMs that the first has left, while the first's last jobs still run. The late tile
+// groups hold about one round of those jobs. Each of the first GEMM's SIGNALS warpgroups reports once that it is past
+// the early groups. The second GEMM starts only when all of the first's blocks are running, so its wait for those
+// reports always ends.
 struct GemmDependency {
   bool early_groups_done = false;
 
@@ -113,7 +108,8 @@ struct GemmDependency {
 template <class Visit> INLINE void for_each_weight_box(const Job& job, int step, Visit visit) {
   UNROLL for (int i = 0; i < 2 * WARPGROUPS * K_BLOCKS; ++i) {
     const int k_block = i % K_BLOCKS, warpgroup = i / K_BLOCKS % WARPGROUPS, block = i / K_BLOCKS / WARPGROUPS;
-    const int input = (step * K_BLOCKS + k_block) * BLOCK_K, output = first_output(job, warpgroup, block);
+    const int input = (step * K_BLOCKS + k_block) * (BLOCK_K / VALUES_PER_ITEM);
+    const int output = first_output(job, warpgroup, block);
     visit(block_address(0, k_block, warpgroup, block), TRANSPOSED ? output : input, TRANSPOSED ? input : output,
           job.expert);
   }
@@ -173,32 +169,15 @@ template <class Load> INLINE void load_each_job(const GemmParams& p, Load load) 
 
 // Three warps. Reading x through the sort's indices saves a permuted copy of it.
 INLINE void gather_tokens(const GemmParams& p, u32 thread) {
-  constexpr int THREADS = TOKEN_WARPS * 32, SCALE_PASSES = ceil_div(TILE_ROWS, THREADS);
-  constexpr int SCALES_PER_ROW = ceil_div(INPUTS, FP8_BLOCK);
-  TokenGather<THREADS> gather{thread};
+  TokenGather<TOKEN_WARPS * 32> gather{thread};
+  ScaleLoader<TOKEN_WARPS * 32> scales{thread};
   load_each_job(p, [&](const Job& job, StageRing& ring) {
     gather.start(p, job);
-    u32 scale_row[SCALE_PASSES];
-    UNROLL for (int pass = 0; FP8 && pass < SCALE_PASSES; ++pass)
-      scale_row[pass] = input_row(p, job.first_row + min(int(pass * THREADS + thread), job.rows - 1));
-
+    scales.start(p, job);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
       gather.copy(p, job, step, ring.stage());
-      UNROLL for (int i = 0; FP8 && i < SCALE_PASSES * K_BLOCKS; ++i) {
-        const int row = i / K_BLOCKS * THREADS + thread, k_block = i % K_BLOCKS;
-        const int block = min(step * K_BLOCKS + k_block, SCALES_PER_ROW - 1);
-        if (row < job.rows)
-          copy_4_async(ring.token_scales(k_block) + 4 * row,
-                       address_of<4 * SCALES_PER_ROW>(p.input_scales + block, scale_row[i / K_BLOCKS]));
-      }
-      if (FP8 && thread < 8 * WARPGROUPS * K_BLOCKS) {
-        const int k_block = thread / (8 * WARPGROUPS), block = thread / 4 % 2;
-        const ThreadCoord coord = {int(thread / 8 % WARPGROUPS), int(thread % 4), 0};
-        const int input = min((step * K_BLOCKS + k_block) * BLOCK_K, INPUTS - 1);
-        copy_4_async(ring.weight_scale(k_block, coord, block),
-                     block_scale_address(p.linear, job.expert, coord.output(job, block, 0), input));
-      }
+      scales.copy(p, job, step, ring.scales());
       barrier_arrive_after_copies(ring.full());
     }
   });
@@ -236,8 +215,7 @@ INLINE void produce(const Params& p, int warp, int lane) {
 }
 
 // Wide tiles need more registers than an even share, and the producers need few.
-constexpr bool SHIFT_REGISTERS = WARPGROUPS == 2;
-constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+constexpr bool SHIFT_REGISTERS = PRODUCER_REGISTERS > 0;
 constexpr int BLOCK_THREADS = (WARPGROUPS + 1) * 128;
 
 // The whole of a kernel. `consume` takes a `ThreadCoord`.

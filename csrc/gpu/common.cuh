@@ -8,6 +8,13 @@
 INLINE float to_float(float v) { return v; }
 INLINE float to_float(i8 v) { return v; }
 INLINE float to_float(bf16 v) { return __uint_as_float(u32(v.bits) << 16); }
+INLINE float to_float(e4m3 v) { return to_float(f16{u16(widen_e4m3_pair(v.bits))}); }
+INLINE float to_float(e8m0 v) { return __uint_as_float(v.bits == 255 ? 0x7fffffff : max(v.bits << 23, 1 << 22)); }
+
+// 2^exponent in both halves.
+template <class V> INLINE constexpr u32 power_of_two_pair(int exponent) {
+  return (same<V, bf16> ? (127 + exponent) << 7 : (15 + exponent) << 10) * 0x10001u;
+}
 
 template <class V> INLINE float2 unpack_pair(u32 pair) {
   if constexpr (same<V, bf16>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
@@ -76,4 +83,11 @@ template <int FIRST = 1, int END = 32> INLINE float warp_sum(float v) {
 INLINE void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();
+}
+
+// The opening and the close of a kernel that needs nothing from the one before it, and so works beside it. That one
+// must open in the usual way. The wait at the close lets the next kernel wait for both.
+INLINE void start_beside_previous_kernel() { let_next_kernel_start(); }
+INLINE void end_after_previous_kernel() {
+  if (blockIdx.x == 0) wait_for_previous_kernel();
 }

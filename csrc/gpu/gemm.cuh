@@ -8,3 +8,6 @@
 
 INLINE u32 input_row(const GemmParams& p, int row) { return FIRST ? u32(p.slot_of_row[row]) / SLOTS_PER_INPUT : row; }
 INLINE int output_row(const GemmParams& p, int row) { return SECOND ? p.slot_of_row[row] : row; }
+
+// Where a token's value goes for matrix cores that read 4-bit weights. Each 32 are transposed as an 8 x 4 matrix.
+INLINE int reordered_input(int input) { return input / 32 * 32 + input % 4 * 8 + input % 32 / 4; }

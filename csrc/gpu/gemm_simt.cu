@@ -11,6 +11,13 @@ INLINE int channel_of(const Job& job, int row) {
   return GATED ? job.weight_tile * 64 + row % 64 : job.weight_tile * 128 + row;
 }
 
+// With its group's scale. The output's waits for the sum.
+INLINE float weight_of(const Linear& linear, int expert, int output, int input) {
+  const float value = value_of(*weight_address(linear, expert, output, input), input);
+  if constexpr (GROUP == 0) return value;
+  return (value - zero_of(linear, expert, output, input)) * group_scale_of(linear, expert, output, input);
+}
+
 // A thread's share of one step's operands, on its way from global to shared memory.
 struct Fetched {
   float weights[8], tokens[TOKENS];
@@ -25,7 +32,7 @@ struct Fetched {
       const int channel = channel_of(job, weight_row(i)), input = first + weight_input(i);
       const bool inside = channel < CHANNELS && input < INPUTS;
       const int output = output_of(channel, weight_row(i) / 64);
-      weights[i] = inside ? to_float(*weight_address(p.linear, job.expert, output, input)) : 0.0f;
+      weights[i] = inside ? weight_of(p.linear, job.expert, output, input) : 0.0f;
     }
     const int input = first + threadIdx.x % DEPTH;
     UNROLL for (int i = 0; i < TOKENS; ++i) tokens[i] = input < INPUTS ? to_float(rows[i][input]) : 0.0f;
@@ -47,6 +54,7 @@ INLINE void store_results(const GemmParams& p, const Job& job, const float (&acc
       };
       float result = finish(acc[t][i], output_of(channel, 0));
       if constexpr (GATED) result = finish_activation(result, finish(acc[t][i + 4], output_of(channel, 1)), weight);
+      else if constexpr (FIRST) result = finish_activation(result, result, weight);
       ((T*)p.output)[row * CHANNELS + channel] = from_float<T>(result);
     }
   }

@@ -1,6 +1,6 @@
 // What the two matrix-vector kernels share. They serve the smallest batches in two launches, with no sort.
 //
-// In the gated launch a block works for one slot. In the other it works for one token, and treats the token's
+// In the first launch a block works for one slot. In the second it works for one token, and treats the token's
 // slots as one long dot product, which folds the combine into the down projection. That launch starts as the
 // first one drains, and has loaded its first weights before its input is ready.
 //
@@ -8,8 +8,8 @@
 #pragma once
 #include "linear.cuh"
 
-constexpr int SLOTS = GATED ? 1 : TOP_K;  // that a block sums over
-constexpr int WARPS = THREADS / 32, VECTOR = 16 / sizeof(W);
+constexpr int SLOTS = FIRST ? 1 : TOP_K;  // that a block sums over
+constexpr int WARPS = THREADS / 32, VECTOR = 128 / WEIGHT_BITS;
 
 // What a block needs to know of each of its slots.
 struct Slot { int expert; float weight; };
@@ -18,7 +18,7 @@ struct Slot { int expert; float weight; };
 INLINE void read_slots(const GemvParams& p, Slot (&slots)[SLOTS]) {
   NO_UNROLL for (int k = threadIdx.x; k < SLOTS; k += THREADS) {
     const int slot = blockIdx.y * SLOTS + k;
-    const bool weighted = GATED ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
+    const bool weighted = FIRST ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
     const float weight = weighted ? float_at(p.routing_weights, slot) : 1.0f;
     const int expert = index_below(p.ids, EXPERTS, slot);
     slots[k] = {expert, expert < 0 ? 0.0f : weight};
@@ -27,7 +27,7 @@ INLINE void read_slots(const GemvParams& p, Slot (&slots)[SLOTS]) {
 }
 
 INLINE const T* input_of(const GemvParams& p, int k) {
-  return p.input + (GATED ? blockIdx.y / TOP_K : blockIdx.y * TOP_K + k) * p.input_stride;
+  return p.input + (FIRST ? blockIdx.y / TOP_K : blockIdx.y * TOP_K + k) * p.input_stride;
 }
 
 // `sum_of(half)` is the channel's dot product: with its gate (0) or up (1) row if gated.
@@ -35,10 +35,10 @@ template <class Sum>
 INLINE void store_channel(const GemvParams& p, const Slot (&slots)[SLOTS], int channel, Sum sum_of) {
   if (channel >= CHANNELS) return;
   float result;
-  if constexpr (GATED) {
+  if constexpr (FIRST) {
     const auto [expert, weight] = slots[0];
     const float gate = finish_product(sum_of(0), bias_of(p.linear, expert, output_of(channel, 0)), weight);
-    const float up = finish_product(sum_of(1), bias_of(p.linear, expert, output_of(channel, 1)), weight);
+    const float up = GATED ? finish_product(sum_of(1), bias_of(p.linear, expert, output_of(channel, 1)), weight) : gate;
     result = finish_activation(gate, up, weight);
   } else {
     result = sum_of(0);

@@ -6,9 +6,10 @@ using Params = GemvParams;
 
 constexpr int ROW_VECTORS = INPUTS / VECTOR, PASSES = ceil_div(SLOTS * ROW_VECTORS, THREADS);
 // Passes in flight, as far as registers hold their weights and their inputs.
-constexpr int X_VECTORS = sizeof(T) / sizeof(W);
+constexpr int X_VECTORS = 8 * sizeof(T) / WEIGHT_BITS;
 constexpr int BATCH = ceil_div(PASSES, ceil_div(PASSES, smaller(LOADS / ROWS, 8 / X_VECTORS)));
 constexpr int HALVES = GATED ? 2 : 1, BLOCK_CHANNELS = ROWS / HALVES;
+constexpr int SCALES = GROUP ? ceil_div(VECTOR, GROUP_INPUTS) : 1, SCALE_SPAN = VECTOR / SCALES;  // in a vector
 
 // ptxas saves registers by moving each load down to its use, but it moves none past a barrier.
 INLINE void issue_loads_now() { __syncwarp(); }
@@ -40,23 +41,26 @@ INLINE int output_of_row(int row) {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const Params p) {
   __shared__ Slot slots[SLOTS];
   __shared__ float warp_sums[WARPS][ROWS];
-  if constexpr (GATED) wait_for_previous_kernel();
+  if constexpr (FIRST) wait_for_previous_kernel();
   let_next_kernel_start();
   read_slots(p, slots);
-  if (GATED && slots[0].expert < 0) return;
+  if (FIRST && slots[0].expert < 0) return;
 
   float sums[ROWS] = {};
   NO_UNROLL for (int first = 0; first < PASSES; first += BATCH) {
     uint4 weights[BATCH][ROWS];
-    float scales[BATCH][ROWS];
+    float scales[BATCH][ROWS][SCALES], zeros[BATCH][ROWS];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = work_of(slots, first + pass);
       UNROLL for (int row = 0; row < ROWS; ++row)
         weights[pass][row] = stream_if(weight_address(p.linear, expert, output_of_row(row), input), expert >= 0);
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        scales[pass][row] = scale_of(p.linear, max(expert, 0), output_of_row(row), input);
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        UNROLL for (int s = 0; s < SCALES; ++s)
+          scales[pass][row][s] = scale_of(p.linear, max(expert, 0), output_of_row(row), input + s * SCALE_SPAN);
+        zeros[pass][row] = zero_of(p.linear, max(expert, 0), output_of_row(row), input);
+      }
     }
-    if (!GATED && first == 0) wait_for_previous_kernel();
+    if (!FIRST && first == 0) wait_for_previous_kernel();
 
     uint4 inputs[BATCH][X_VECTORS];
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
@@ -70,12 +74,15 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
       float x[VECTOR];
       UNROLL for (int i = 0; i < X_VECTORS; ++i) unpack_vector<T>(inputs[pass][i], x + i * VECTOR / X_VECTORS);
       UNROLL for (int i = 0; PREWEIGHTED && i < VECTOR; ++i) x[i] *= slots[k].weight;
-      const float factor = round_to_fp8(x) * (GATED ? 1.0f : slots[k].weight);
+      const float factor = round_to_fp8(x) * (FIRST ? 1.0f : slots[k].weight);
       UNROLL for (int row = 0; row < ROWS; ++row) {
-        float w[VECTOR], dot = 0.0f;
-        unpack_weights(weights[pass][row], w);
-        UNROLL for (int i = 0; i < VECTOR; ++i) dot = fmaf(w[i], x[i], dot);
-        sums[row] = fmaf(dot, expert >= 0 ? factor * scales[pass][row] : 0.0f, sums[row]);
+        float w[VECTOR];
+        unpack_weights(weights[pass][row], zeros[pass][row], w);
+        UNROLL for (int s = 0; s < SCALES; ++s) {
+          float dot = 0.0f;
+          UNROLL for (int i = s * SCALE_SPAN; i < (s + 1) * SCALE_SPAN; ++i) dot = fmaf(w[i], x[i], dot);
+          sums[row] = fmaf(dot, expert >= 0 ? factor * scales[pass][row][s] : 0.0f, sums[row]);
+        }
       }
     }
   }

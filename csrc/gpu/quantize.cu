@@ -8,7 +8,7 @@ using Params = StageInputParams;
 constexpr int BLOCKS = ceil_div(WIDTH, FP8_BLOCK);
 
 extern "C" __global__ __launch_bounds__(THREADS) void quantize(const Params p) {
-  follow_previous_kernel();
+  start_beside_previous_kernel();
   const auto [row, column] = place_of_thread<BLOCKS * FP8_BLOCK / VECTOR>();
   const bool inside = row < p.row_count && column < WIDTH;
   float values[VECTOR] = {};
@@ -18,7 +18,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void quantize(const Params p) {
   }
   u32 packed[4];
   const float scale = quantize_block(values, packed);
-  if (!inside) return;
-  *(uint4*)(p.out + row * WIDTH + column) = {packed[0], packed[1], packed[2], packed[3]};
-  if (column % FP8_BLOCK == 0) p.scales[row * BLOCKS + column / FP8_BLOCK] = scale;
+  if (inside) *(uint4*)(p.out + row * WIDTH + column) = {packed[0], packed[1], packed[2], packed[3]};
+  if (inside && column % FP8_BLOCK == 0) p.scales[row * BLOCKS + column / FP8_BLOCK] = scale;
+  end_after_previous_kernel();
 }

@@ -3,13 +3,14 @@
 // Each lane holds a run of consecutive experts and sorts it. The warp then merges the runs, taking the best
 // head K times, so the lowest lane wins a tie and with it the lowest index.
 //
-// Config: T (of the logits), B (of the bias), EXPERTS, TOP_K, GROUPS, KEPT_GROUPS, TOP2, SOFTMAX, HAS_BIAS,
-// SCORED (scores and choices are given, as fp32), BY_LOGIT, REPLAY, ALIGNED (rows and bias, to 16 bytes), WARPS,
+// Config: T (of the logits), B (of the bias), EXPERTS, TOP_K, GROUPS, KEPT_GROUPS, TOP2, HAS_BIAS, SCORING
+// (`given` if scores and choices come as fp32), BY_LOGIT, REPLAY, ALIGNED (rows and bias, to 16 bytes), WARPS,
 // and the split of groups over lanes: LANES_PER_GROUP (a power of two) and GROUPS_PER_LANE.
 #include "common.cuh"
 
 using Params = RouteParams;
 
+constexpr bool SCORED = SCORING == Scoring::given, SOFTMAX = SCORING == Scoring::softmax;
 constexpr int GROUP_SIZE = EXPERTS / GROUPS;
 constexpr int SPAN = ceil_div(GROUP_SIZE, LANES_PER_GROUP);  // a lane's share of one group
 constexpr int RUN = SPAN * GROUPS_PER_LANE;
@@ -60,10 +61,24 @@ INLINE float sigmoid(float x) {
   return fmaxf(0.25f * fmaf(estimate, fmaf(-quarter, estimate, 1.0f), estimate), 0.0f);  // drops an overflow's NaN
 }
 
+// softplus(x) is max(x, 0) + log(1 + e) with e = exp(-|x|). The polynomial is a minimax fit of log(1 + e) / e on
+// [0, 1], within 4e-8. To choose, a quicker exponential will do: its error reaches 2e-6 only for scores below 1e-18.
+template <bool TO_CHOOSE> INLINE float sqrt_softplus(float x) {
+  constexpr float TERMS[] = {0.00536481073f, -0.0300657401f, 0.0792044543f, -0.137537958f, 0.19153652f,
+                             -0.24857163f, 0.333213225f, -0.49999648f, 1.0f};
+  const float e = TO_CHOOSE ? quick_exp2(fabsf(x) * -1.4426950408889634f) : expf(-fabsf(x));
+  float ratio = TERMS[0];
+  UNROLL for (int i = 1; i < 9; ++i) ratio = fmaf(ratio, e, TERMS[i]);
+  const float softplus = fmaf(ratio, e, fmaxf(x, 0.0f));
+  // Scaled by a power of 4, so that a subnormal keeps its root.
+  return TO_CHOOSE || softplus > 1.0f ? quick_sqrt(softplus) : quick_sqrt(softplus * 0x1p64f) * 0x1p-32f;
+}
+
 struct Scorer {
   float top, total;
-  INLINE float operator()(float logit) const {
-    return SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
+  template <bool TO_CHOOSE = false> INLINE float of(float logit) const {
+    if constexpr (SCORING == Scoring::sqrtsoftplus) return sqrt_softplus<TO_CHOOSE>(logit);
+    else return SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
   }
 };
 
@@ -176,10 +191,11 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void route(const Params p) {
   else load_run(logits, run, choice);
   if constexpr (HAS_BIAS) load_run((const B*)p.bias, run, bias);
   // `sigmoid` already gives infinities and NaN the scores of the ends of the range.
-  UNROLL for (int i = 0; (SCORED || SOFTMAX || BY_LOGIT) && i < RUN; ++i) choice[i] = finite(choice[i]);
+  UNROLL for (int i = 0; (SCORING != Scoring::sigmoid || BY_LOGIT) && i < RUN; ++i) choice[i] = finite(choice[i]);
   if constexpr (!SCORED) score = make_scorer(run, choice);
   if constexpr (!SCORED && !BY_LOGIT) {
-    UNROLL for (int i = 0; i < RUN; ++i) choice[i] = HAS_BIAS ? finite(score(choice[i]) + bias[i]) : score(choice[i]);
+    UNROLL for (int i = 0; i < RUN; ++i)
+      choice[i] = HAS_BIAS ? finite(score.of<true>(choice[i]) + bias[i]) : score.of<true>(choice[i]);
   }
 
   const i64 slot = token * TOP_K + lane;
@@ -189,7 +205,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void route(const Params p) {
   else if (lane < TOP_K) id = min(max(index_at(p.replay_ids, slot), -0x80000000ll), 0x7fffffffll);
 
   float weight = 0.0f;
-  if (u32(id) < EXPERTS) weight = SCORED ? to_float(logits[id]) : score(finite(to_float(logits[id])));
+  if (u32(id) < EXPERTS) weight = SCORED ? to_float(logits[id]) : score.of(finite(to_float(logits[id])));
   weight = normalize(p, weight) * p.scale;
   if (lane < TOP_K) {
     p.weights[slot] = weight;

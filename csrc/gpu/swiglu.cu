@@ -1,4 +1,4 @@
-// The gated activation on its own. Config: INTERLEAVED.
+// The activation on its own. Config: INTERLEAVED.
 #include "activation.cuh"
 #include "rows.cuh"
 
@@ -11,7 +11,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void swiglu(const Params p) {
   const T* x = p.x + row * p.x_stride + (INTERLEAVED ? 2 * column : column);
   float loaded[2][VECTOR], result[VECTOR];
   load_floats(x, loaded[0]);
-  load_floats(x + (INTERLEAVED ? VECTOR : WIDTH), loaded[1]);
+  load_floats(x + (INTERLEAVED ? VECTOR : GATED ? WIDTH : 0), loaded[1]);
   const float scale = p.row_scale.data ? float_at(p.row_scale, row) : 1.0f;
   const auto at = [&](int i) { return loaded[i / VECTOR][i % VECTOR]; };
   UNROLL for (int i = 0; i < VECTOR; ++i)

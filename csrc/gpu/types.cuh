@@ -10,6 +10,8 @@ using u64 = unsigned long long;
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 struct e4m3 { u8 bits; };
+struct e8m0 { u8 bits; };
+struct nibbles { u8 bits; };  // two 4-bit values, the earlier one low
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -22,6 +24,8 @@ template <class A, class B> struct Either<true, A, B> { using type = A; };
 
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
 
+enum class Scoring { given, softmax, sigmoid, sqrtsoftplus };
 enum class WeightAt { output, activation, input };
-enum class Activation { none, silu, gelu, gelu_tanh, clamped_silu };
+enum class Activation { none, silu, gelu, gelu_tanh, clamped_silu, limited_silu, capped_silu, relu2 };

@@ -7,21 +7,39 @@ import numpy as np
 
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
+from moe_hal._contract import as_activation, fields_of
+from moe_hal._formats import FORMATS as WEIGHT_FORMATS
+from moe_hal._formats import Linear, Recipe
 
 SMALL = Shape(16, 4, 640, 384)
-# The dtypes of the hidden states and of the weights.
+
+
+class Format(NamedTuple):
+    dtype: str  # of the hidden states
+    stored: str
+    name: str = "dense"
+    recipe: Recipe = Recipe()
+
+
 FORMATS = {
-    "bf16": ("bfloat16", "bfloat16"),
-    "fp16": ("float16", "float16"),
-    "fp32": ("float32", "float32"),
-    "int8": ("bfloat16", "int8"),
-    "fp8": ("bfloat16", "float8_e4m3fn"),
+    "bf16": Format("bfloat16", "bfloat16"),
+    "fp16": Format("float16", "float16"),
+    "fp32": Format("float32", "float32"),
+    "int8": Format("bfloat16", "int8", "int8"),
+    "fp8": Format("bfloat16", "float8_e4m3fn", "fp8_block"),
+    "fp8_channel": Format("bfloat16", "float8_e4m3fn", "fp8_channel", Recipe(scale_dtype="bfloat16")),
+    "fp8_tensor": Format("float16", "float8_e4m3fn", "fp8_tensor"),
+    "int8_g32": Format("float16", "int8", "int8_grouped", Recipe(32)),
+    "int4_g32": Format("bfloat16", "uint8", "int4", Recipe(32, scale_dtype="bfloat16")),
+    "int4_zeros": Format("float16", "uint8", "int4", Recipe(64, zero_point=True, scale_dtype="float16")),
+    "mxfp4": Format("bfloat16", "uint8", "mxfp4", Recipe(32, scale_dtype="uint8")),
+    "nvfp4": Format("bfloat16", "uint8", "nvfp4", Recipe(16, scale_dtype="uint8")),
 }
 OPTIONS = {
     "layout": ("out_in", "in_out"),
     "interleaved": (False, True),
     "biases": (False, True),
-    "activation": ("silu", "gelu", "gelu_tanh", "clamped_silu"),
+    "activation": ("silu", "gelu", "gelu_tanh", "clamped_silu", "limited_silu", "capped_silu", "relu2"),
     "weight_at": ("output", "activation", "input"),
 }
 
@@ -31,24 +49,29 @@ def blank(fw, dtype, *shape):
     return fw.empty(shape, dtype, fw.from_numpy(np.zeros(1, np.float32)))
 
 
-def blank_projection(fw, format, layout, experts, outputs, inputs):
-    rows, columns = (outputs, inputs) if layout == "out_in" else (inputs, outputs)
-    scale_shape = {"int8": (outputs,), "fp8": (-(-rows // 128), -(-columns // 128))}.get(format)
-    scale = blank(fw, "float32", experts, *scale_shape) if scale_shape else None
-    return blank(fw, FORMATS[format][1], experts, rows, columns), scale
+def blank_linear(fw, format, layout, sizes, bias_dtype=None):
+    _, stored, name, recipe = FORMATS[format]
+    dtypes = {"data": stored, "scale": recipe.scale_dtype, "zero": "uint8", "global_scale": "float32"}
+    parts = {
+        part: blank(fw, dtypes[part], *spec.shape(*sizes, layout))
+        for part, spec in WEIGHT_FORMATS[name]._parts(recipe).items()
+        if part != "zero" or recipe.zero_point
+    }
+    return Linear(WEIGHT_FORMATS[name], layout, **parts, bias=bias_dtype and blank(fw, bias_dtype, *sizes[:2]))
 
 
 def blank_weights(fw, shape, format, layout="out_in", biases=False, **options):
-    experts, _, hidden, inter = shape
-    for name, outputs, inputs in (("gate_up", 2 * inter, hidden), ("down", hidden, inter)):
-        options[name], options[f"{name}_scale"] = blank_projection(fw, format, layout, experts, outputs, inputs)
-        options[f"{name}_bias"] = blank(fw, FORMATS[format][0], experts, outputs) if biases else None
-    return mh.ExpertWeights(layout=layout, **options)
+    (experts, _, hidden, inter), bias_dtype = shape, FORMATS[format].dtype if biases else None
+    halves = 2 if as_activation(options.get("activation", "silu")).gated else 1
+    gate_up = blank_linear(fw, format, layout, (experts, halves * inter, hidden), bias_dtype)
+    return mh.ExpertWeights(
+        **fields_of(gate_up, blank_linear(fw, format, layout, (experts, hidden, inter), bias_dtype)), **options
+    )
 
 
 def blank_batch(fw, shape, format, tokens):
     routing = blank(fw, "float32", tokens, shape.top_k), blank(fw, "int32", tokens, shape.top_k)
-    return blank(fw, FORMATS[format][0], tokens, shape.hidden), routing
+    return blank(fw, FORMATS[format].dtype, tokens, shape.hidden), routing
 
 
 class Layer(NamedTuple):
@@ -86,26 +109,32 @@ def _pairs(choices):
 def _pairwise_layers():
     """Each engine's tiers in each format. Each layer takes the options that add most pairs to those before it."""
     engines = [
-        (90, "gemv", 1, "bf16 fp16 fp32 int8 fp8"),
-        (80, "gemv", 1, "bf16 fp16 fp32 int8"),
+        (90, "gemv", 1, " ".join(FORMATS)),
+        (80, "gemv", 1, "bf16 fp16 fp32 int8 fp8 nvfp4"),
         (89, "gemv", 1, "fp8"),
-        (90, "wgmma", 3, "bf16 fp16 int8 fp8"),
-        (80, "mma", 2, "bf16 fp16 int8"),
+        (90, "wgmma", 3, "bf16 fp16 int8 fp8 fp8_channel int4_zeros nvfp4"),
+        (90, "wgmma", 1, "int8_g32"),
+        (80, "mma", 2, "bf16 fp16 int8 fp8"),
+        (80, "mma", 1, "fp8_tensor int8_g32 int4_zeros mxfp4 nvfp4"),
+        (89, "mma", 1, "fp8_channel"),
         (90, "mma", 2, "bf16"),
         (80, "simt", 2, "fp32 bf16 int8"),
         (90, "simt", 2, "fp32 fp16"),
+        (90, "simt", 1, "int4_zeros nvfp4"),
         (100, "gemv", 1, "bf16"),
-        (100, "mma", 1, "bf16"),
+        (100, "mma", 1, "bf16 mxfp4"),
         (120, "gemv", 1, "fp8"),
-        (120, "mma", 1, "int8"),
+        (120, "mma", 1, "int8 fp8"),
         (120, "simt", 1, "fp32"),
     ]
     every_choice = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
+    every_choice = [choice for choice in every_choice if choice["activation"] != "relu2" or not choice["interleaved"]]
     covered = set()
     for capability, kernel, shares, formats in engines:
         for format, share in itertools.product(formats.split(), range(shares)):
             fixed = {"kernel": kernel, "tier": (kernel, share), "format": format, "operands": (kernel, format)}
             reads_columns = kernel != "gemv" or (capability >= 90 and format in ("bf16", "fp16"))
+            reads_columns &= "in_out" in WEIGHT_FORMATS[FORMATS[format].name].layouts
             allowed = [choice for choice in every_choice if reads_columns or choice["layout"] == "out_in"]
             options = max(allowed, key=lambda choice, fixed=fixed: len(_pairs(fixed | choice) - covered))
             covered |= _pairs(fixed | options)
@@ -115,8 +144,9 @@ def _pairwise_layers():
 def _model_layers():
     """What dispatch picks for real models. Each tier meets each format, and the models take turns."""
     models = itertools.cycle(SHAPES)
-    for capability, shares, formats in ((90, 4, ("bf16", "fp8", "int8")), (80, 3, ("bf16", "int8"))):
-        for format, share in itertools.product(formats, range(shares)):
+    cards = [(90, 4, "bf16 fp8 int8 int4_g32 mxfp4"), (80, 3, "bf16 int8 mxfp4")]
+    for capability, shares, formats in cards:
+        for format, share in itertools.product(formats.split(), range(shares)):
             yield Layer(capability, None, format, share, shares, {}, next(models))
 
 
@@ -142,10 +172,11 @@ def _permute(dtype, tokens, width, experts, alignment):
 
 def _grouped_gemm(format, layout, outputs=128, count=40, **options):
     def run(fw):
-        weights, scale = blank_projection(fw, format, layout, SMALL.experts, outputs, 256)
-        rows, offsets = blank(fw, FORMATS[format][0], count, 256), blank(fw, "int32", SMALL.experts + 1)
-        bias = blank(fw, "float32", SMALL.experts, outputs)
-        return mh.grouped_gemm(rows, weights, offsets, layout=layout, bias=bias, scale=scale, backend="cuda", **options)
+        linear = blank_linear(fw, format, layout, (SMALL.experts, outputs, 256), "float32")
+        rows, offsets = blank(fw, FORMATS[format].dtype, count, 256), blank(fw, "int32", SMALL.experts + 1)
+        parts = {name: part for name, part in linear.tensors().items() if name != "data"}
+        stated = {"format": linear.format.quantization, **options}
+        return mh.grouped_gemm(rows, linear.data, offsets, layout=layout, backend="cuda", **parts, **stated)
 
     return run
 
@@ -183,15 +214,18 @@ OTHER_OPS = {
     "softmax-max-groups": _route("fused_scores", 160, mh.RouterConfig(6, "softmax", 8, 3, "max")),
     "softmax-replay": _route("fused_scores", 8, mh.RouterConfig(2), replay="int32"),
     "sigmoid": _route("fused_scores", 16, mh.RouterConfig(1, "sigmoid"), "float16"),
+    "sqrtsoftplus": _route("fused_scores", 256, mh.RouterConfig(6, "sqrtsoftplus", renormalize=True), bias="float32"),
     "select": _route("select", 256, NOAUX_TC, bias="float32"),
     "select-replay": _route("select", 60, mh.RouterConfig(4), replay="int32"),
     "permute": _permute("bfloat16", 5, 64, SMALL.experts, 1),
     "permute-long-odd": _permute("float32", 5000, 7, 1024, 16),
     "grouped_gemm": _grouped_gemm("bf16", "out_in"),
     "grouped_gemm-int8": _grouped_gemm("int8", "in_out"),
+    "grouped_gemm-mxfp4": _grouped_gemm("mxfp4", "out_in"),
     "grouped_gemm-odd": _grouped_gemm("fp16", "in_out", outputs=5),
     "swiglu": _swiglu("bfloat16", 64),
     "swiglu-interleaved": _swiglu("float16", 64, activation="clamped_silu", interleaved=True),
+    "swiglu-no-gate": _swiglu("bfloat16", 64, activation="relu2"),
     "swiglu-odd": _swiglu("float32", 7, activation="gelu"),
     "swiglu-odd-interleaved": _swiglu("bfloat16", 7, activation="gelu_tanh", interleaved=True),
     "unpermute": _unpermute("bfloat16", 64, weighted=True),

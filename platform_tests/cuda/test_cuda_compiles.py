@@ -79,7 +79,7 @@ def test_the_compile_tests_reach_every_kernel(card, fw, capability):
             entries = re.findall(r"__global__[^{;]*?void\s+(\w+)\(", text)
             assert entries, name
             written |= {f"{name}:{entry}" for entry in entries}
-    hopper_only = {entry for entry in written if entry.startswith("sm90_")} | {"quantize.cu:quantize"}
+    hopper_only = {entry for entry in written if entry.startswith("sm90_")}
     assert set(map(str, reached)) == (written if capability == 90 else written - hopper_only)
     assert {variant.architecture for variant in reached} == {"sm_90a" if capability == 90 else "sm_80"}
 

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.usefixtures("fresh_dispatch")
         (90, "qwen3-next", "fp16", "in_out", True),
         (90, "qwen3-next", "bf16", "in_out", False),
         (90, "qwen3-30b", "bf16", "in_out", False),
+        (90, "gpt-oss-20b", "mxfp4", "out_in", False),
         (80, "ernie-4.5-21b", "bf16", "out_in", False),
     ],
 )
@@ -44,7 +45,7 @@ def test_warmup_leaves_no_batch_size_to_compile(card, fw, capability, model, for
     mh.warmup(weights, config, max_tokens=8192, **options)
     warmed = list(driver.modules)
 
-    x, logits = blank(fw, FORMATS[format][0], 8192, shape.hidden), blank(fw, "float32", 8192, shape.experts)
+    x, logits = blank(fw, FORMATS[format].dtype, 8192, shape.hidden), blank(fw, "float32", 8192, shape.experts)
     for tokens in [*range(1, 200), *range(200, 8192, 37)]:
         routing = mh.route(logits[:tokens], config, backend="cuda")
         assert driver.launched_by(mh.experts, x[:tokens], routing, weights, **options)
@@ -65,7 +66,7 @@ def scratch_bytes(monkeypatch, fw, x, routing, weights, **options):
     return sum(allocated) - y.nbytes
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_channel", "int4_zeros", "mxfp4"])
 @pytest.mark.parametrize("model", SHAPES)
 def test_scratch_holds_only_each_slots_two_rows(card, fw, monkeypatch, model, format):
     # vLLM's pipeline holds these too, and at a few tokens nothing else.
@@ -94,10 +95,10 @@ def was_passed(driver, fw, tensor):
 @pytest.mark.parametrize("tokens", [1, 300])
 @pytest.mark.parametrize("format", FORMATS)
 def test_kernels_get_the_callers_own_memory(card, fw, format, tokens):
-    if not fw.has_dtype(FORMATS[format][1]):
+    if not fw.has_dtype(FORMATS[format].stored):
         pytest.skip(f"{fw.name} {fw.version} has no {format}")
     driver, weights = card(90), blank_weights(fw, SMALL, format, biases=True)
-    x, logits = blank(fw, FORMATS[format][0], tokens, SMALL.hidden), blank(fw, "float32", tokens, SMALL.experts)
+    x, logits = blank(fw, FORMATS[format].dtype, tokens, SMALL.hidden), blank(fw, "float32", tokens, SMALL.experts)
     bias = blank(fw, "float32", SMALL.experts)
 
     routing = mh.route(logits, NOAUX_TC, bias=bias, backend="cuda")
@@ -126,7 +127,7 @@ def test_each_field_of_a_layers_launches_points_where_it_should(card, fw):
     assert len({sort[name] for name in ("schedule", "slot_of_row", "row_weights")}) == 3
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int4_g32"])
 def test_a_new_token_count_is_bound_and_not_planned(card, fw, monkeypatch, format):
     driver, shape = card(90), SHAPES["qwen3-30b"]
     weights, config, planned = blank_weights(fw, shape, format), mh.RouterConfig(shape.top_k), []

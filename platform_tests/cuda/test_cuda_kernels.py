@@ -1,11 +1,14 @@
 """The CUDA kernels on a GPU, at the sizes and in the corners that the conformance suite is too small for."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import moe_hal as mh
 from moe_hal._dispatch import dispatcher
 from moe_hal.backends._gpu import experts
+from moe_hal.backends.cuda import _driver, _nvrtc
 from moe_hal.testing import (
     assert_close,
     assert_routing,
@@ -19,8 +22,24 @@ from moe_hal.testing import (
 )
 
 pytestmark = pytest.mark.cuda
-FORMATS = [None, "int8", "fp8_block"]
 LAYOUTS = ["out_in", "in_out"]
+# The options of `random_weights` for each kind of weights, and then H and I that fill no tile.
+KINDS = {
+    "dense": ({}, 656, 336),
+    "dense-in_out": ({"layout": "in_out"}, 656, 336),
+    "int8": ({"quantization": "int8"}, 656, 336),
+    "int8-in_out": ({"quantization": "int8", "layout": "in_out"}, 656, 336),
+    "fp8_block": ({"quantization": "fp8_block"}, 656, 336),
+    "fp8_block-in_out": ({"quantization": "fp8_block", "layout": "in_out"}, 656, 336),
+    "fp8_channel": ({"quantization": "fp8_channel"}, 656, 384),
+    "fp8_tensor-in_out": ({"quantization": "fp8_tensor", "layout": "in_out"}, 656, 336),
+    "int8-g32": ({"quantization": "int8", "group_size": 32}, 672, 352),
+    "int4-g32": ({"quantization": "int4", "group_size": 32}, 672, 352),
+    "int4-g128-zeros": ({"quantization": "int4", "zero_point": True}, 640, 384),
+    "int4-channel": ({"quantization": "int4", "group_size": None, "zero_point": True}, 672, 352),
+    "mxfp4": ({"quantization": "mxfp4"}, 672, 352),
+    "nvfp4": ({"quantization": "nvfp4"}, 672, 352),
+}
 
 
 @pytest.fixture
@@ -33,37 +52,92 @@ def batch(gpu, tokens, weights, top_k, dtype="bfloat16", skew=0.0):
     return x, [gpu.tensor(part) for part in random_routing(tokens, weights.num_experts, top_k, skew=skew, seed=tokens)]
 
 
+def weights_of(gpu, kind, dtype="bfloat16", sizes=None, **options):
+    own, *ragged = KINDS[kind]
+    return gpu.weights(random_weights(16, *(sizes or ragged), dtype, **own, **options))
+
+
 def check_experts(x, routing, weights, backend, dtype="bfloat16", weight_at="output"):
-    try:
-        y = mh.experts(x, routing, weights, weight_at=weight_at, backend=backend)
-    except mh.UnsupportedError as error:
-        if type(error) is not mh.UnsupportedError:  # a kernel that does not build is a failure
-            raise
-        pytest.skip(str(error))
+    if backend == "cuda:wgmma" and _driver.gpu_numbered(0).capability != 90:
+        pytest.skip("needs a Hopper card")
+    y = mh.experts(x, routing, weights, weight_at=weight_at, backend=backend)
     exact = reference.experts(x, routing, weights, weight_at=weight_at)
-    assert_close(y, exact, tolerance(dtype, weights.quantization, weight_at))
+    assert_close(y, exact, tolerance(dtype, weights.linears[0].format.name, weight_at))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("quantization", FORMATS)
+def serves(kernel, kind):
+    """A kernel that declines anything else fails its test."""
+    if kernel == "simt":
+        return "fp8" not in kind
+    return kernel != "gemv" or "in_out" not in kind or "dense" in kind
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("engine", ["wgmma", "mma"])
-@pytest.mark.parametrize("tokens", [40, 250, 3500])
-def test_every_tile_with_skewed_routing(gpu, tokens, engine, quantization, layout):
-    # The skew gives jobs of many widths, and the busiest expert more than one tile group. No size fills its tiles.
-    weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization, layout=layout))
+@pytest.mark.parametrize("tokens", [40, 120, 250, 3500])
+def test_every_tile_with_skewed_routing(gpu, tokens, engine, kind):
+    # The skew gives jobs of many widths, and the busiest expert more than one tile group.
+    weights = weights_of(gpu, kind)
     check_experts(*batch(gpu, tokens, weights, 4, skew=1.5), weights, f"cuda:{engine}")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("quantization", FORMATS)
-@pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 1), ("gemv", 3), ("wgmma", 70), ("mma", 70), ("simt", 70)])
-@pytest.mark.parametrize(("dtype", "weight_at"), [("bfloat16", "output"), ("float16", "activation")])
-def test_interleaved_with_biases(gpu, dtype, weight_at, kernel, tokens, quantization, layout):
-    options = {"layout": layout, "interleaved": True, "activation": "clamped_silu", "biases": True}
-    weights = gpu.weights(random_weights(16, 640, 384, dtype, quantization=quantization, **options))
+KERNELS = [("gemv", 1), ("gemv", 3), ("wgmma", 70), ("wgmma", 700), ("mma", 70), ("simt", 70)]
+SERVED = [(kernel, tokens, kind) for kernel, tokens in KERNELS for kind in KINDS if serves(kernel, kind)]
+EPILOGUES = {
+    "interleaved": ("bfloat16", "output", {"interleaved": True, "activation": "clamped_silu"}),
+    "interleaved-fp16": ("float16", "activation", {"interleaved": True, "activation": "clamped_silu"}),
+    "no-gate": ("bfloat16", "activation", {"activation": "relu2"}),
+}
+
+
+@pytest.mark.parametrize(("kernel", "tokens", "kind"), SERVED)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_epilogues_with_biases(gpu, epilogue, kernel, tokens, kind):
+    dtype, weight_at, options = EPILOGUES[epilogue]
+    weights = weights_of(gpu, kind, dtype, (640, 384), biases=True, **options)
     x, (factors, ids) = batch(gpu, tokens, weights, 3, dtype)
     ids[0, 1], factors[0, 1] = -1, float("nan")
     check_experts(x, (factors, ids), weights, f"cuda:{kernel}", dtype, weight_at)
+
+
+@pytest.fixture
+def as_sm_80(monkeypatch, fresh_dispatch):
+    """Runs the code that an A100 gets on this card: PTX for compute_80, which the driver compiles as it loads."""
+    _nvrtc.ffi.cdef("int nvrtcGetPTXSize(void*, size_t*); int nvrtcGetPTX(void*, char*);", override=True)
+    nvrtc = _nvrtc._library()
+
+    class PtxCompiler:
+        nvrtcGetCUBINSize, nvrtcGetCUBIN = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+
+        def __getattr__(self, name):
+            return getattr(nvrtc, name)
+
+    older = dataclasses.replace(_driver.gpu_numbered(0), architecture="compute_80", capability=80)
+    monkeypatch.setattr(_nvrtc, "_library", PtxCompiler)
+    monkeypatch.setattr(_nvrtc, "_check_architecture", lambda architecture: None)
+    monkeypatch.setattr(_driver, "gpu_numbered", lambda ordinal: older)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 2), ("mma", 250)])
+def test_the_code_for_sm_80(gpu, as_sm_80, kernel, tokens, kind):
+    weights = weights_of(gpu, kind, sizes=(640, 384))
+    x, routing = batch(gpu, tokens, weights, 3)
+    assert mh.explain(mh.experts, x, routing, weights).kernel == ("mma" if "in_out" in kind else kernel)
+    check_experts(x, routing, weights, "cuda")
+
+
+def test_sm_80_rounds_to_fp8_as_the_instruction_does(gpu, request):
+    # Every bf16 value up to 448 passes through an identity matrix, under a scale of 1. NaN must stay NaN.
+    values = np.arange(1 << 16, dtype=np.uint16).view("bfloat16").astype(np.float32)
+    rows = np.resize(values[np.abs(values) <= 448], (300, 128))
+    rows[:, 0], rows[-1, 5] = 448, np.nan
+    identity, scale = gpu.tensor(np.eye(128)[None], "float8_e4m3fn"), gpu.tensor(np.ones((1, 1, 1)), "float32")
+    arguments = gpu.tensor(rows, "bfloat16"), identity, gpu.tensor([0, len(rows)], "int32")
+    request.getfixturevalue("as_sm_80")
+    rounded = to_numpy(mh.grouped_gemm(*arguments, scale=scale, backend="cuda:mma")).astype(np.float32)
+    np.testing.assert_array_equal(rounded[:-1], rows[:-1].astype("float8_e4m3fn").astype(np.float32))
+    assert np.isnan(rounded[-1]).all()
 
 
 def in_parts(size, x, routing, weights, **options):
@@ -101,12 +175,12 @@ def test_one_token_with_long_and_ragged_rows(gpu, hidden, inter, layout):
     check_experts(*batch(gpu, 1, weights, 3), weights, "cuda:gemv", weight_at="input")
 
 
-@pytest.mark.parametrize("quantization", FORMATS)
-def test_a_token_has_the_same_bits_at_every_batch_size(gpu, quantization):
-    weights = gpu.weights(random_weights(16, 656, 336, "bfloat16", quantization=quantization))
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "in_out" not in kind])
+def test_a_token_has_the_same_bits_at_every_batch_size(gpu, kind):
+    weights = weights_of(gpu, kind)
     x, routing = batch(gpu, 8192, weights, 4)
     whole = mh.experts(x, routing, weights, batch_invariant=True)
-    sizes, same = range(1, 8192, 7 if quantization else 1), []
+    sizes, same = range(1, 8192, 1 if kind == "dense" else 7), []
     for tokens in sizes:
         # The last tokens, so that each one's place in its tile changes too.
         part = mh.experts(x[-tokens:], [t[-tokens:] for t in routing], weights, batch_invariant=True)
@@ -149,7 +223,7 @@ def test_permute_is_stable_across_blocks(gpu, ids_dtype, experts, tokens, alignm
     ("experts", "groups", "kept", "top_k"),
     [(1, 1, 1, 1), (33, 11, 4, 12), (1024, 1, 1, 32), (1024, 512, 30, 32), (1020, 17, 3, 16), (990, 33, 2, 7)],
 )
-@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax", "sqrtsoftplus"])
 def test_routing_with_any_grouping(gpu, scoring, experts, groups, kept, top_k):
     rng = np.random.default_rng(experts)
     logits = gpu.tensor(rng.integers(-12, 12, (67, experts)) / 4, "bfloat16")  # full of ties

@@ -1,5 +1,6 @@
 """The CUDA backend as a server uses it: graphs, streams, threads, memory pressure and long runs."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,8 +33,9 @@ def fused_layer(x, logits, bias, weights):
 def layer_of_primitives(x, logits, bias, w):
     routing = mh.route(logits, CONFIG, bias=bias)
     p = mh.permute(x, routing.ids, EXPERTS)
-    h = mh.swiglu(mh.grouped_gemm(p.rows, w.gate_up, p.offsets, scale=w.gate_up_scale))
-    return mh.unpermute(mh.grouped_gemm(h, w.down, p.offsets, scale=w.down_scale), p.row_of, routing.weights)
+    h = mh.swiglu(mh.grouped_gemm(p.rows, w.gate_up, p.offsets, scale=w.gate_up_scale, format=w.quantization))
+    rows = mh.grouped_gemm(h, w.down, p.offsets, scale=w.down_scale, format=w.quantization)
+    return mh.unpermute(rows, p.row_of, routing.weights)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +45,7 @@ def seeded():
 
 @pytest.mark.parametrize("layer", [fused_layer, layer_of_primitives])
 @pytest.mark.parametrize("tokens", [1, 33, 1500])
-@pytest.mark.parametrize("kind", ["bfloat16", "float32", "int8", "fp8_block"])
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "int8", "fp8_block", "fp8_channel", "int4", "mxfp4"])
 def test_a_graph_follows_new_routing_and_new_weights(layer, tokens, kind):
     dtype = "float32" if kind == "float32" else "bfloat16"
     weights = make_weights(None if kind == dtype else kind, dtype)
@@ -74,7 +76,7 @@ def test_work_waits_for_the_current_stream(tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 33, 1500])
-@pytest.mark.parametrize("quantization", [None, "fp8_block"])
+@pytest.mark.parametrize("quantization", [None, "fp8_block", "mxfp4"])
 def test_overlapping_launches_give_the_bits_of_serial_ones(tokens, quantization):
     # Each kernel starts before the last has ended, and each layer reuses the last one's scratch.
     weights, batches = make_weights(quantization), [inputs(tokens) for _ in range(12)]
@@ -113,6 +115,20 @@ def test_overlapping_launches_with_transposed_weights(tokens):
     for _ in range(50):
         graph.replay()
         assert torch.equal(y, wanted)
+
+
+@pytest.mark.parametrize("tokens", [16, 128, 1024])
+@pytest.mark.parametrize("quantization", ["int4", "mxfp4", "int8", "fp8_block"])
+def test_a_full_card_repeats_its_bits(quantization, tokens):
+    # Only when every SM has a queue of jobs do loads wait long enough for a stage that is released early to show.
+    draw = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    floats = mh.ExpertWeights(draw(128, 512, 7168) / 85, draw(128, 7168, 256) / 16)
+    weights = floats.quantize(quantization, **{"group_size": 32} if quantization == "int4" else {})
+    x, routing = draw(tokens, 7168), mh.route(draw(tokens, 128), mh.RouterConfig(8))
+    first = mh.experts(x, routing, weights)
+    assert all(torch.equal(mh.experts(x, routing, weights), first) for _ in range(50))
+    alone = mh.experts(x[-1:], [t[-1:] for t in routing], weights, batch_invariant=True)
+    assert torch.equal(alone, first[-1:])
 
 
 def test_threads_on_their_own_streams():
