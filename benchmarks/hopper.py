@@ -1,4 +1,4 @@
-"""Times moe_hal beside vLLM, torch._grouped_mm and DeepGEMM in one process on one GPU.
+"""Times moe_hal beside vLLM, torch._grouped_mm, DeepGEMM and Humming in one process on one GPU.
 
     benchmarks/stage_peers.sh
     python benchmarks/hopper.py results.json
@@ -10,11 +10,11 @@ Sample tokens of every result of moe_hal's are checked against float64 before th
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import functools
 import importlib.util
 import json
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -32,15 +32,17 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from gpu_cases import TOKENS, Batch, Row, floor_us, make_batches, make_weights, ours_us
+from gpu_formats import activation_rows, format_rows, scoring_rows
+
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
 from moe_hal._dispatch.dispatcher import DISPATCHER
 from moe_hal.backends._gpu import experts as gpu_experts
 from moe_hal.backends._gpu import program
-from moe_hal.testing import assert_close, assert_routing, tolerance
+from moe_hal.testing import assert_routing
 
 MODELS = ("qwen3-30b", "ernie-4.5-21b", "glm-4.5-air", "deepseek-v3-tp8", "mixtral-8x7b")
-TOKENS = (1, 16, 128, 1024, 8192)
 # Cases that played no part in tuning, as (tokens, skew).
 OTHER_CASES = {
     "qwen3-next": [(1, 0), (77, 0), (3001, 0), (8192, 0)],
@@ -49,54 +51,6 @@ OTHER_CASES = {
 }
 # experts, n_group, topk_group
 ROUTERS = {"deepseek-v3": (256, 8, 4), "kimi-k2": (384, 1, 1), "glm-4.5": (160, 1, 1)}
-
-Batch = tuple[Tensor, Tensor, Tensor]  # x, routing weights, ids
-Row = dict[str, Any]
-
-
-def make_weights(shape: Shape) -> mh.ExpertWeights:
-    experts, _, hidden, inter = shape
-    draw = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    return mh.ExpertWeights(draw(experts, 2 * inter, hidden) * hidden**-0.5, draw(experts, hidden, inter) * inter**-0.5)
-
-
-def make_batches(shape: Shape, tokens: int, skew: float = 0) -> list[Batch]:
-    """Several routings, so that a replay does not find its weights in L2. `skew` spreads the experts' mean logits."""
-    popularity, batches = skew * torch.randn(shape.experts, device="cuda"), []
-    for _ in range(8 if tokens <= 16 else 2):
-        weights, ids = (torch.randn(tokens, shape.experts, device="cuda") + popularity).softmax(-1).topk(shape.top_k)
-        batches.append((torch.randn(tokens, shape.hidden, device="cuda", dtype=torch.bfloat16), weights, ids.int()))
-    return batches
-
-
-def exact_token(batch: Batch, token: int, weights: mh.ExpertWeights) -> Tensor:
-    """In float64 on the GPU: the NumPy reference would have to copy gigabytes of weights to the host."""
-    x, routing_weights, ids = (tensor[token] for tensor in batch)
-    exact = torch.zeros_like(x, dtype=torch.float64)
-    for expert, weight in zip(ids.tolist(), routing_weights.tolist(), strict=True):
-        one = dataclasses.replace(weights, **{name: t[expert : expert + 1] for name, t in weights.tensors().items()})
-        one = one.dequantize() if one.quantization else one
-        gate_up, down = (m[0].double().T if one.layout == "out_in" else m[0].double() for m in (one.gate_up, one.down))
-        gate, up = (as_gemm_input(x.double(), weights) @ gate_up).chunk(2, -1)
-        exact += weight * (as_gemm_input(torch.nn.functional.silu(gate) * up, weights) @ down)
-    return exact
-
-
-def as_gemm_input(rows: Tensor, weights: mh.ExpertWeights) -> Tensor:
-    if weights.quantization != "fp8_block":
-        return rows
-    blocks = rows.view(-1, 128)
-    scales = blocks.abs().amax(-1, keepdim=True) / 448
-    return ((blocks / scales).float().to(torch.float8_e4m3fn).double() * scales).view_as(rows)
-
-
-def ours_us(weights: mh.ExpertWeights, batches: list[Batch], **options: Any) -> float:
-    calls = [functools.partial(mh.experts, x, (p, ids), weights, backend="cuda", **options) for x, p, ids in batches]
-    samples = [(0, 0), (0, -1), (1, 0), (1, -1)] if weights.quantization == "fp8_block" else [(0, -1)]
-    got = torch.stack([calls[batch]()[token] for batch, token in samples])
-    exact = torch.stack([exact_token(batches[batch], token, weights) for batch, token in samples])
-    assert_close(got, exact.cpu().numpy(), tolerance(str(got.dtype).removeprefix("torch."), weights.quantization))
-    return graph_us(calls)
 
 
 def peak_bytes(call: Callable[[], Tensor]) -> int:
@@ -111,12 +65,11 @@ def against_peers(shape: Shape, w: mh.ExpertWeights, batches: list[Batch], limit
     def peer_us(run: Callable[..., Tensor], *more: Any) -> float:
         return graph_us([functools.partial(run, *batch, w.gate_up, w.down, *more) for batch in batches])
 
-    (x, p, ids), matrix = batches[0], 6 * shape.hidden * shape.intermediate
+    x, p, ids = batches[0]
     tiles = gpu_peers.plausible_tiles(ids.numel() / shape.experts)
     vllm, tile = min((peer_us(gpu_peers.vllm_experts, tile), tile) for tile in tiles)
-    moved = statistics.mean(batch[2].unique().numel() for batch in batches) * matrix + 2 * x.nbytes
     return {
-        "floor": max(ids.numel() * matrix / limits[0], moved / limits[1]) * 1e6,
+        "floor": floor_us(w, batches, limits),
         "vllm": vllm,
         "grouped_mm": peer_us(gpu_peers.grouped_mm_experts),
         "bf16": ours_us(w, batches),
@@ -198,10 +151,29 @@ def host_rows() -> Iterator[Row]:
         yield {**row, "add_us": host_us(lambda: small.add_(1))}
 
 
+def new_counts() -> Row:
+    """Host time of one `route` plus `experts` after `warmup`, for a token count not seen before and for a repeat."""
+    shape, config, most = SHAPES["qwen3-30b"], mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True), 4096
+    w, bias = make_weights(shape), torch.randn(shape.experts, device="cuda")
+    x, logits = make_batches(shape, most)[0][0], torch.randn(most, shape.experts, device="cuda")
+    DISPATCHER.reset()
+    mh.warmup(w, config, max_tokens=most, bias=bias)
+    unseen, repeat = [], []
+    for tokens in random.Random(0).sample(range(1, most + 1), 300):
+
+        def layer(x: Tensor = x[:tokens], logits: Tensor = logits[:tokens]) -> None:
+            mh.experts(x, mh.route(logits, config, bias=bias), w)
+
+        unseen.append(host_seconds(layer))
+        repeat.append(host_seconds(layer))
+    return {"repeat_us": round(statistics.mean(repeat) * 1e6, 1), "unseen_us": round(statistics.mean(unseen) * 1e6, 1)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
-    output = parser.parse_args().output
+    parser.add_argument("sections", nargs="*", help="the sections to run; all of them by default")
+    arguments = parser.parse_args()
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own, which would flatter a first call
     torch.manual_seed(0)
     limits = ceilings()
@@ -211,14 +183,21 @@ def main() -> None:
         "router": router_rows(),
         "experts": (row for name in MODELS for row in model_rows(name, limits)),
         "other": other_rows(limits),
+        "formats": format_rows(limits),
+        "activations": activation_rows(),
+        "scorings": scoring_rows(),
         "host": host_rows(),
     }
-    for section, rows in sections.items():
-        for row in rows:
+    for section in arguments.sections or sections:
+        for row in sections[section]:
             rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
             print(section, *rounded.values(), flush=True)
             results.setdefault(section, []).append(rounded)
-            output.write_text(json.dumps(results, indent=1) + "\n")
+            arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    if "host" in results:
+        results["new_counts"] = new_counts()
+        print("new_counts", results["new_counts"])
+        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ trap 'rm -rf "$downloads"' EXIT
 
 python3 -m pip download -q --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
   --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d "$downloads" \
-  vllm==0.35.0 sgl-deep-gemm==0.1.4 apache-tvm-ffi==0.1.11
+  vllm==0.35.0 sgl-deep-gemm==0.1.4 apache-tvm-ffi==0.1.11 humming-kernels==0.1.20
 mkdir -p "$dir/wheels"
 unzip -qoj "$downloads"/vllm-*.whl -d "$dir/vllm" \
   vllm/_moe_C_stable_libtorch.abi3.so vllm/model_executor/layers/fused_moe/fused_moe.py
-mv "$downloads"/sgl_deep_gemm-*.whl "$downloads"/apache_tvm_ffi-*.whl "$dir/wheels"
-echo "For DeepGEMM, on the GPU host: python3 -m pip install --no-index --no-deps $dir/wheels/*.whl"
+mv "$downloads"/sgl_deep_gemm-*.whl "$downloads"/apache_tvm_ffi-*.whl "$downloads"/humming_kernels-*.whl "$dir/wheels"
+echo "For DeepGEMM and Humming, on the GPU host: python3 -m pip install --no-index --no-deps $dir/wheels/*.whl"
