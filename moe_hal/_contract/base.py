@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from moe_hal._frameworks import Tensor
 
+Operands = Callable[[Any], tuple[object, tuple[Tensor | None, ...]]]
+
 
 class Result(NamedTuple):
     shape: tuple[Any, ...]
@@ -23,7 +25,7 @@ def _fields(call: Any) -> dict[str, Tensor]:
     return values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     """Each function takes the op's call.
 
@@ -36,6 +38,7 @@ class Op:
         results: Their shapes and dtypes. While PyTorch traces, sizes are symbols and the call is unchecked.
         pack: Makes the op's result from those tensors.
         needs: What a kernel must list to be offered the call, by the name of the `Kernel` field.
+        operands: For an op whose host time matters: the options and the tensors that make up its signature.
         arguments: By name, the call's arguments, with every tensor among them.
     """
 
@@ -48,3 +51,21 @@ class Op:
     pack: Callable[..., Any] = lambda tensor: tensor
     needs: Callable[[Any], dict[str, str]] = _no_needs
     arguments: Callable[[Any], dict[str, Tensor]] = _fields
+    operands: Operands | None = None
+
+
+def signature_by(operands: Operands, counted: int) -> Callable[[Any], tuple[object, int]]:
+    """An op's `signature`, if the first `counted` of its tensors have a row per token."""
+
+    def signature(call: Any) -> tuple[object, int]:
+        (options, tensors), fw = operands(call), call.fw
+        tokens, first = fw.split_signature(tensors[0])
+        key = [options, first]
+        for tensor in tensors[1:counted]:
+            rows, rest = (tokens, None) if tensor is None else fw.split_signature(tensor)
+            key.append(rows == tokens and rest)
+        for tensor in tensors[counted:]:
+            key.append(None if tensor is None else fw.signature(tensor))
+        return tuple(key), tokens
+
+    return signature

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moe_hal._base.limits import MAX_ROWS
 from moe_hal._base.validate import check_choice
-from moe_hal._contract.base import Op, Result
+from moe_hal._contract.base import Op, Result, signature_by
 from moe_hal._contract.checks import ANY_FLOAT, check_operand, check_rows, check_slots
 from moe_hal._contract.config import WEIGHT_AT, Activation, as_activation
 from moe_hal._contract.weights import ExpertWeights, check_weights
@@ -50,30 +50,10 @@ def _check(call: ExpertsCall) -> None:
             raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")
 
 
-def _signature(call: ExpertsCall) -> tuple[object, int]:
+def _operands(call: ExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
     # The holder's fields, not its identity: layers of one shape share a choice, and the cache keeps no weights alive.
-    # They are written out, because a loop over the absent ones would show in the host time.
-    fw, x, routing_weights, ids, w, weight_at, batch_invariant, out = call
-    of, split = fw.signature, fw.split_signature
-    tokens, of_x = split(x)
-    weighted, of_routing_weights = split(routing_weights)
-    routed, of_ids = split(ids)
-    key = (
-        of_x,
-        of_routing_weights,
-        of_ids,
-        tokens == weighted == routed,
-        out is None or (split(out)[1], out.shape[0] == tokens),
-        of(w.gate_up),
-        of(w.down),
-        w.gate_up_bias is None or of(w.gate_up_bias),
-        w.down_bias is None or of(w.down_bias),
-        w.gate_up_scale is None or of(w.gate_up_scale),
-        w.down_scale is None or of(w.down_scale),
-        w.gate_up_zero is None or of(w.gate_up_zero),
-        w.down_zero is None or of(w.down_zero),
-        w.gate_up_global_scale is None or of(w.gate_up_global_scale),
-        w.down_global_scale is None or of(w.down_global_scale),
+    _, x, routing_weights, ids, w, weight_at, invariant, out = call
+    options = (
         type(w),
         w.format,
         w.layout,
@@ -81,10 +61,27 @@ def _signature(call: ExpertsCall) -> tuple[object, int]:
         w.activation,
         w.power_of_two_scales,
         weight_at,
-        batch_invariant,
-        type(batch_invariant),
+        invariant,
+        type(invariant),
     )
-    return key, tokens
+    # Written out, because a loop over the fields would show in the host time.
+    tensors = (
+        x,
+        routing_weights,
+        ids,
+        out,
+        w.gate_up,
+        w.down,
+        w.gate_up_bias,
+        w.down_bias,
+        w.gate_up_scale,
+        w.down_scale,
+        w.gate_up_zero,
+        w.down_zero,
+        w.gate_up_global_scale,
+        w.down_global_scale,
+    )
+    return options, tensors
 
 
 def _most_tokens(call: ExpertsCall) -> int:
@@ -100,9 +97,10 @@ OP = Op(
     "experts",
     ExpertsCall,
     _check,
-    _signature,
+    signature_by(_operands, 4),
     _most_tokens,
     results=lambda call: [Result(tuple(call.x.shape), call.fw.dtype(call.x))],
     needs=lambda call: {"formats": call.weights.linears[0].format.name, "activations": call.activation.kind},
     arguments=_arguments,
+    operands=_operands,
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_size
-from moe_hal._contract.base import Op, Result
+from moe_hal._contract.base import Op, Result, signature_by
 from moe_hal._contract.checks import check_rows
 from moe_hal._contract.config import RouterConfig, Routing
 from moe_hal._frameworks import FLOATS, INDICES, Framework, Tensor
@@ -54,17 +54,8 @@ def _check(call: RouteCall) -> None:
         check_tensor("scores_with_bias", call.choice, (tokens, experts), FLOATS, ("scores", call.logits))
 
 
-def _signature(call: RouteCall) -> tuple[object, int]:
-    fw, logits, config, bias, replay_ids, choice = call
-    tokens, of_logits = fw.split_signature(logits)
-    key = (
-        config,
-        of_logits,
-        bias is None or fw.signature(bias),
-        replay_ids is None or (fw.split_signature(replay_ids)[1], replay_ids.shape[0] == tokens),
-        choice is None or (fw.split_signature(choice)[1], choice.shape[0] == tokens),
-    )
-    return key, tokens
+def _operands(call: RouteCall) -> tuple[object, tuple[Tensor | None, ...]]:
+    return call.config, (call.logits, call.replay_ids, call.choice, call.bias)
 
 
 def _results(call: RouteCall) -> list[Result]:
@@ -75,9 +66,10 @@ OP = Op(
     "route",
     RouteCall,
     _check,
-    _signature,
+    signature_by(_operands, 3),
     most_tokens=lambda call: MAX_ROWS // call.config.top_k,
     results=_results,
     pack=Routing,
+    operands=_operands,
     needs=lambda call: {"scorings": call.config.scoring},
 )

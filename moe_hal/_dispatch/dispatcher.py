@@ -151,18 +151,22 @@ class Dispatcher:
 
     def runner_for(self, call: Call, forced: str) -> Runner:
         """The function that serves `call`. `forced` comes from `forced_backend`."""
-        op = type(call)
+        op, choices = OP_OF_CALL[type(call)], self.choices
         try:
-            signature, count = OP_OF_CALL[op].signature(call)
+            if runner := choices.find_repeat(op, call, forced):
+                return runner
+            signature, count = op.signature(call)
             key = signature, forced
-            runner = self.choices.find(op, key, count)
+            choice = choices.find(op, key, count)
         except (TypeError, AttributeError, RuntimeError, ValueError, IndexError):
             check_call(call)  # which names the invalid argument
             raise
-        if runner is not None:
-            return runner
+        if choice is not None:
+            choices.note_use(op, call, forced, choice, count)
+            return choice.runner
         with self._turns.for_call((key, count)):
-            return self.choices.find(op, key, count) or self._choose_and_remember(key, call, forced)
+            choice = choices.find(op, key, count)  # another thread may have been first
+            return choice.runner if choice else self._choose_and_remember(key, call, forced)
 
     def plan(self, call: Call, forced: str) -> Plan:
         """Check `call` and find its kernel, compiling that and giving it its first-use check if need be."""

@@ -77,6 +77,10 @@ class Framework(ArrayOps):
     def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
         """The size of the first axis, and `signature` without it. It is for tensors of one or two axes."""
 
+    def _recognizer(self, tensors: Sequence[Tensor | None]) -> Callable[[Sequence[Tensor | None]], bool] | None:
+        """For the tensors of a valid call, a quick test that passes only for others with their signatures, if any."""
+        return None
+
     @abstractmethod
     def dtype(self, tensor: Tensor) -> str: ...
 

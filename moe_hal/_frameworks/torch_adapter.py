@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401  (registers "bfloat16" and "float8_e4m3fn" with N
 import numpy as np
 import torch
 
-from moe_hal._frameworks import torch_devices
+from moe_hal._frameworks import torch_devices, torch_repeats
 from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor, reach
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZE}
@@ -80,6 +80,7 @@ class TorchFramework(Framework):
 
     device = staticmethod(torch_devices.device_of)
     is_capturing = staticmethod(torch_devices.is_capturing)
+    _recognizer = staticmethod(torch_repeats.recognizer)
     _least_size = staticmethod(torch.sym_min)
     fits_storage = staticmethod(_fits_storage)
     is_negated = staticmethod(torch.Tensor.is_neg)

@@ -1,5 +1,6 @@
 """How a kernel is chosen, forced, remembered and explained."""
 
+import functools
 import gc
 import json
 import threading
@@ -16,10 +17,10 @@ import moe_hal as mh
 from moe_hal import _ops
 from moe_hal._base.errors import KernelFailedError
 from moe_hal._cli import main
-from moe_hal._contract import OPS
+from moe_hal._contract import OP_OF_CALL, OPS
 from moe_hal._dispatch import choices, dispatcher, registry
 from moe_hal._frameworks import framework_named
-from moe_hal.plugin import Backend, Kernel, KernelUnavailable, any_count
+from moe_hal.plugin import Backend, ExpertsCall, Kernel, KernelUnavailable, any_count, hold_weights
 from moe_hal.testing import random_routing, random_weights
 
 pytestmark = pytest.mark.filterwarnings("error::moe_hal.FallbackWarning")
@@ -365,3 +366,71 @@ def test_support_table_is_current(capsys):
     assert main(["info", "--support-table"]) == 0
     page = (Path(__file__).parents[2] / "docs" / "support.md").read_text()
     assert page == capsys.readouterr().out, "run: python -m moe_hal info --support-table > docs/support.md"
+
+
+def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends, target):
+    if target.framework != "torch":
+        pytest.skip("only PyTorch's repeats are recognised without their signatures")
+    import torch
+
+    def prepare(first):
+        planned = OP_OF_CALL[type(first)].signature(first)
+        return lambda call: OP_OF_CALL[type(call)].signature(call) == planned
+
+    kernels = Kernel("experts", "checking", prepare=prepare), Kernel("experts", "other", lambda call: "other")
+    add_backends(backend("acme", *kernels))
+    zeros = functools.partial(torch.zeros, device=str(target.device))
+    usual = {
+        "x": zeros(8, 8),
+        "ids": zeros(8, 2, dtype=torch.int32),
+        "gate_up": zeros(4, 16, 8),
+        "down": zeros(4, 8, 8),
+    }
+
+    def run(weight_at="output", backend=None, **changes):
+        fields = usual | changes
+        x, routing = fields.pop("x"), (zeros(8, 2), fields.pop("ids"))
+        return mh.experts(x, routing, hold_weights(**fields), weight_at=weight_at, backend=backend)
+
+    def after_repeats(**changes):
+        assert all(run() is True for _ in range(40))
+        return run(**changes)
+
+    after_repeats()
+    alike = ExpertsCall(
+        target.fw, zeros(8, 8), zeros(8, 2), usual["ids"], hold_weights(zeros(4, 16, 8), zeros(4, 8, 8))
+    )
+    assert dispatcher.DISPATCHER.choices.find_repeat(OP_OF_CALL[ExpertsCall], alike, "")
+    for changes in (
+        {"x": zeros(8, 8).T},
+        {"x": zeros(65)[1:].view(8, 8)},
+        {"x": torch._neg_view(zeros(8, 8))},
+        {"ids": usual["ids"].long()},
+        {"down": torch.nn.Parameter(zeros(4, 8, 8), requires_grad=False)},
+        {"down_bias": zeros(4, 8)},
+        {"interleaved": True},
+        {"activation": "gelu"},
+        {"weight_at": "input"},
+    ):
+        assert after_repeats(**changes) is True, changes
+    assert after_repeats(backend="acme:other") == "other"
+
+    freed, shrunk = zeros(4, 8, 8), zeros(512)[256:].view(4, 8, 8)
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(1024)
+    for changes in (
+        {"down": freed},
+        {"down": shrunk},
+        {"down": zeros(4, 8, 8, device="meta")},
+        {"x": zeros(7, 8)},
+        {"x": zeros(8, 8).half()},
+        {"x": zeros(8, 8, requires_grad=True)},
+        {"ids": None},
+    ):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=r"expected|gradient"):
+            after_repeats(**changes)
+    with torch.no_grad():
+        usual["x"] = zeros(8, 8, requires_grad=True)
+        after_repeats()
+    with pytest.raises(RuntimeError, match="needs a gradient"):
+        run()
