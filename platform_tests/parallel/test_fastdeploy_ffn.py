@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import moe_hal as mh
 from moe_hal._dispatch import tracing
 from moe_hal.integrations import fastdeploy as fd
 from moe_hal.testing import (
@@ -106,3 +107,29 @@ def test_autograd_is_ignored(target, weight_at, track_gradients):
 def test_bad_counts_are_named(counts):
     with pytest.raises(ValueError, match="recv_num_tokens_per_expert_list is"):
         prefill(Target("numpy"), counts=counts)
+
+
+@pytest.mark.parametrize(("renormalize", "grouped"), [(False, False), (True, False), (False, True), (True, True)])
+def test_fused_expert_moe_routes_and_runs_the_experts(target, renormalize, grouped):
+    weights = random_weights(E, H, WIDTH, "bfloat16", layout="in_out", biases=True)
+    gate = np.random.default_rng(1).standard_normal((H, E), np.float32) / 16
+    logits = X.astype(np.float64) @ gate
+    routing = reference.route(logits, mh.RouterConfig(K, renormalize=renormalize))
+    if grouped:
+        exps = np.exp(logits).reshape(len(X), K, -1)
+        best = exps.max(2) / exps.sum(2)
+        routing = best / best.sum(1, keepdims=True) if renormalize else best, exps.argmax(2) + np.array([0, E // K])
+    tensors = X.reshape(4, -1, H), gate, weights.gate_up, weights.down
+    first_bias, down_bias = (target.tensor(bias[:, None]) for bias in (weights.gate_up_bias, weights.down_bias))
+    y = fd.fused_expert_moe(
+        *map(target.tensor, tensors), first_bias, None, down_bias, None, "None", K, renormalize, grouped
+    )
+    assert_close(y, reference.experts(X, routing, weights).reshape(4, -1, H))
+
+
+def test_fused_expert_moe_refuses_fastdeploys_permuted_weights():
+    w, gate = WEIGHTS.quantize("int8"), np.zeros((H, E), np.float32)
+    with pytest.raises(mh.UnsupportedError, match="FastDeploy permutes quantised weights"):
+        fd.fused_expert_moe(
+            X, gate, w.gate_up, w.down, None, w.gate_up_scale, None, w.down_scale, "weight_only_int8", K, True, False
+        )

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import moe_hal as mh
 from moe_hal.integrations import fastdeploy as fd
 from moe_hal.integrations.fastdeploy import _routing
 from moe_hal.parallel import Placement, rebalance
-from moe_hal.testing import assert_routing, assert_same_bits, reference, to_numpy
+from moe_hal.testing import Target, assert_routing, assert_same_bits, reference, to_numpy
 
 DEEPSEEK = mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True, scale=2.5)
 LOGITS = np.random.default_rng(0).standard_normal((65, 256), np.float32)
@@ -192,6 +193,50 @@ def test_autograd_is_ignored(target, track_gradients):
     for result in results:
         assert not any(map(target.fw.needs_grad, result))
         np.testing.assert_allclose(to_numpy(result[1]), to_numpy(expected), rtol=2e-6)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_softmax_selection_takes_three_axes_and_any_shape_of_bias(target, renormalize):
+    logits, bias = target.tensor(LOGITS.reshape(5, 13, 256)), target.tensor(BIAS.reshape(2, 128))
+    ids, weights = map(to_numpy, fd.moe_topk_select(logits, bias, 8, renormalize, True))
+    assert ids.dtype == np.int64
+    assert_routing((weights, ids.astype(np.int32)), LOGITS, mh.RouterConfig(8, renormalize=renormalize), bias=BIAS)
+
+    tables, stats = tables_on(target, PLACEMENT)
+    physical, same = fd.moe_redundant_topk_select(logits, *tables, bias, 8, renormalize, False, 33)
+    assert_same_bits(np.array(PLACEMENT)[to_numpy(physical)], ids)
+    assert_same_bits(same, weights)
+    assert to_numpy(stats).tolist() == (1 + np.bincount(ids.ravel(), minlength=256)).tolist()
+
+
+def test_tables_for_other_experts_pass_only_where_fastdeploy_never_reads_them(monkeypatch):
+    warned, tables = [], [np.ones(4, np.int32)] * 3
+    monkeypatch.setattr(_routing, "warn_once", lambda topic, message: warned.append(message))
+    ids, _ = fd.moe_redundant_topk_select(LOGITS, *tables, None, 8, False)
+    assert_same_bits(ids, fd.moe_topk_select(LOGITS, None, 8, False)[0])
+    assert warned == ["the tables are for 4 experts, not 256, so the ids are logical"]
+    with pytest.raises(ValueError, match="expert_id_to_ep_rank_array has shape"):
+        fd.moe_redundant_topk_select(LOGITS, *tables, None, 8, True)
+
+
+def test_noaux_tc_redundant_takes_its_tables_as_columns(target):
+    scores, (slots, counts) = 1 / (1 + np.exp(-LOGITS)), PLACEMENT.replica_tables()
+    inputs, stats = (target.tensor(scores), target.tensor(scores + BIAS)), target.tensor(np.ones((256, 1)), "int32")
+    tables = target.tensor(slots), target.tensor(counts[:, None]), stats
+    dense, weights, physical, updated = fd.noaux_tc_redundant(*inputs, *tables, 8, 4, 8, True, 2.5, 33)
+    logical = np.array(PLACEMENT)[to_numpy(physical)]
+    check_three_results((dense, weights, logical), LOGITS, DEEPSEEK, BIAS)
+    assert updated is stats
+    assert to_numpy(stats)[:, 0].tolist() == (1 + np.bincount(logical.ravel(), minlength=256)).tolist()
+
+
+def test_a_hook_that_names_topk_ids_gets_them_by_name():
+    def save(buffer, topk_ids, layer_idx):
+        buffer[layer_idx] = topk_ids
+
+    buffer, layer = {}, layer_on(Target("numpy"))
+    ids, _ = fd.moe_select(layer, LOGITS, record=partial(save, buffer=buffer, layer_idx=3))
+    assert buffer[3].tolist() == ids.tolist()
 
 
 def test_bad_input_is_named():

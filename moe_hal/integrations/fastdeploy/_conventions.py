@@ -22,3 +22,10 @@ def untracked(name: str, tensor: Tensor | None) -> Tensor | None:
         return None
     fw = framework_of(tensor, name)
     return fw.detach(tensor) if fw.needs_grad(tensor) else tensor
+
+
+def as_rows(name: str, tensor: Tensor) -> Tensor:
+    """`tensor` outside autograd, and with [B,S,N] flattened to [T,N]."""
+    framework_of(tensor, name)
+    rows: Tensor = untracked(name, tensor)
+    return rows.reshape([rows.shape[0] * rows.shape[1], rows.shape[2]]) if len(rows.shape) == 3 else rows

@@ -33,7 +33,8 @@ def moe_ffn(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: ExpertWe
     FD_MOE_PROB_IN_ADVANCE=1 applies the routing weight in the SwiGLU. Nothing waits for a CUDA device.
 
     Args:
-        weights: For FastDeploy's own tensors, `ExpertWeights(up_gate_proj_weight, down_proj_weight, layout="in_out")`.
+        weights: FastDeploy's float tensors are "in_out" on CUDA and HPU, and "out_in" on XPU and the CPU. Its wint8
+            and wint4 tensors are in none of our formats: quantise the floats with `ExpertWeights.quantize`.
     """
     return _run(_as_call(x, topk_ids, topk_weights, weights), may_wait=False)
 
