@@ -266,3 +266,15 @@ def test_an_untrusted_kernel_is_probed_in_the_call_s_own_format(name):
 
     assert disagreement(run_primitive, probe) is None
     assert "relative error" in disagreement(misreading, probe)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_the_tolerance_allows_for_a_kernel_that_rounds_scales_and_scaled_weights(dtype, activation):
+    weights = random_weights(4, 256, 128, quantization="int8", group_size=32, activation=activation)
+    scales = {name: scale.astype(dtype) for name, scale in weights.tensors().items() if name.endswith("scale")}
+    rounded = dataclasses.replace(weights, **scales).dequantize(dtype)
+    x, routing = np.random.default_rng(0).standard_normal((64, 256)).astype(dtype), random_routing(64, 4, 2)
+    y = mh.experts(x, routing, rounded, backend="composite")
+    error = assert_close(y, reference.experts(x, routing, weights), tolerance(dtype, "int8_grouped"))
+    assert error > tolerance(dtype, "int8_grouped") / 4  # and it is not far wider than that needs
