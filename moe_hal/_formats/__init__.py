@@ -1,5 +1,6 @@
 """How weights are stored, checked, quantised and decoded. Each family of formats has a file, which `table` lists."""
 
+from moe_hal._formats.awq import int4_from_awq
 from moe_hal._formats.base import LAYOUTS, PARTS, Linear, Part, Recipe, WeightFormat
 from moe_hal._formats.checks import check_linear, check_power_of_two, parts_of, recipe_of
 from moe_hal._formats.convert import check_fits, chosen_recipe, dequantize, quantize
@@ -29,6 +30,7 @@ __all__ = [
     "dequantize",
     "format_named",
     "format_of",
+    "int4_from_awq",
     "parts_of",
     "quantize",
     "recipe_of",

@@ -5,17 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from moe_hal._frameworks import Tensor
+from moe_hal._formats import int4_from_awq
 from moe_hal._models.config import ModelConfig
-from moe_hal._models.spellings._integers import bytes_of, check_symmetric, fields_of, groups_in, integer_matrix
+from moe_hal._models.spellings._integers import bytes_of, check_symmetric, groups_in, integer_matrix
 from moe_hal._models.spellings._settings import SEARCH_SETTINGS, bit_width, check_keys, group_size, one_of
 from moe_hal._models.stored import Matrix, Reader, Stored
 
 _DEFAULTS = {"bits": 4, "group_size": 128, "zero_point": True, "version": "gemm", "format": "gemm", "data_type": "int"}
 _KERNEL_SETTINGS = ("backend", "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "exllama_config")
-_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def reader(section: ModelConfig) -> Reader:
@@ -28,11 +25,6 @@ def reader(section: ModelConfig) -> Reader:
     return partial(_read, group=group, symmetric=not section.flag("zero_point"))
 
 
-def _by_output(nibbles: Tensor) -> Tensor:
-    """From rows in the order of the words' nibbles, to columns in the order of the outputs."""
-    return nibbles.reshape(len(nibbles), -1, 8)[:, :, _NIBBLE_OF_OUTPUT].reshape(len(nibbles), -1).T
-
-
 def _read(stored: Stored, group: int | None, symmetric: bool) -> Matrix | None:
     if stored.first("qweight", "qzeros", "scales") not in stored:
         return None
@@ -41,10 +33,7 @@ def _read(stored: Stored, group: int | None, symmetric: bool) -> Matrix | None:
     words, groups = stored.outputs // 8, groups_in(stored, group)
     packed = bytes_of(stored.view("qweight", (stored.inputs, words), dtypes=("int32",)))
     scale = stored.view("scales", (groups, stored.outputs)).T
-    zero = _by_output(fields_of(stored.view("qzeros", (groups, words), dtypes=("int32",)), 4))
+    data, zero = int4_from_awq(packed, bytes_of(stored.view("qzeros", (groups, words), dtypes=("int32",))))
     if symmetric:
         check_symmetric(stored, "qzeros", zero, 4, "the config's zero_point is false")
-    # A byte holds two outputs of one input, and is to hold two inputs of one output.
-    even, odd = packed[0::2], packed[1::2]
-    data = _by_output(np.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], axis=-1))
     return integer_matrix(stored, "qweight", 4, group, data, scale, None if symmetric else zero)
