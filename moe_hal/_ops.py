@@ -16,6 +16,7 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    MaskedExpertsCall,
     PermuteCall,
     Permuted,
     RouteCall,
@@ -25,6 +26,7 @@ from moe_hal._contract import (
     UnpermuteCall,
     as_activation,
     finish_weights,
+    rows_and_scales,
 )
 from moe_hal._dispatch.dispatcher import Explanation, choose, forced_backend, runner_for
 from moe_hal._dispatch.tracing import Tracer, adapter_for
@@ -175,10 +177,13 @@ def _experts_call(
     weight_at: str,
     batch_invariant: bool,
     out: Tensor | None,
+    x_scale: Tensor | None,
+    expert_map: Tensor | None,
 ) -> ExpertsCall:
     if not isinstance(routing, (tuple, list)) or len(routing) != 2:
         raise TypeError(f"routing is a {type(routing).__name__}; expected a (weights, ids) pair")
-    return ExpertsCall(adapter_for(x, "x"), x, routing[0], routing[1], weights, weight_at, batch_invariant, out)
+    fw = adapter_for(x, "x")
+    return ExpertsCall(fw, x, routing[0], routing[1], weights, weight_at, batch_invariant, out, x_scale, expert_map)
 
 
 def _run_experts(
@@ -189,19 +194,22 @@ def _run_experts(
     at: str,
     invariant: bool,
     out: Tensor,
+    x_scale: Tensor,
+    expert_map: Tensor,
 ) -> Tensor:
     """`_make_and_run` without the packing of its arguments, which shows in a layer's host time."""
-    return _run(_experts_call(x, routing, weights, at, invariant, out), backend)
+    return _run(_experts_call(x, routing, weights, at, invariant, out, x_scale, expert_map), backend)
 
 
 def experts(
-    x: Tensor,
+    x: Tensor | tuple[Tensor, Tensor],
     routing: Sequence[Tensor],
     weights: ExpertWeights,
     *,
     weight_at: str = "output",
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    expert_map: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Run each token of `x` [T,H] through its experts, and sum the weighted results to [T,H].
@@ -210,13 +218,49 @@ def experts(
     Sums are in fp32 and in a fixed order, so the same call always gives the same bits.
 
     Args:
+        x: Floats, or a pair of e4m3 rows and their fp32 scales [T,ceil(H/128)]. FP8 weights take such rows as they
+            are, and other weights get their values. The result then has the dtype of `out`, or else bfloat16.
         routing: Any (weights, ids) pair, each [T,K].
         weight_at: Where the routing weight multiplies: the expert's "output", its "activation" before the
             down projection, or its "input".
         batch_invariant: Makes a token's bits independent of the rest of the batch.
         out: Receives the result. It must not overlap an input.
+        expert_map: For each global id, the index of that expert in `weights`, or anything out of range if it is
+            elsewhere. A slot whose id lies outside the map is skipped too.
     """
-    return outside_paddle_graph(_run_experts, x, backend, routing, weights, weight_at, batch_invariant, out)
+    scales = None
+    if isinstance(x, (tuple, list)):
+        x, scales = rows_and_scales(x)
+    return outside_paddle_graph(
+        _run_experts, x, backend, routing, weights, weight_at, batch_invariant, out, scales, expert_map
+    )
+
+
+def _masked_experts_call(
+    x: Tensor, counts: Tensor, weights: ExpertWeights, x_scale: Tensor | None, out: Tensor | None
+) -> MaskedExpertsCall:
+    return MaskedExpertsCall(adapter_for(x, "x"), x, counts, weights, x_scale, out)
+
+
+def masked_experts(
+    x: Tensor | tuple[Tensor, Tensor],
+    counts: Tensor,
+    weights: ExpertWeights,
+    *,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Run the first `counts[e]` rows of `x[e]` through expert e, for `x` [E,capacity,H] and `counts` [E].
+
+    The result has the shape of `x`, and no routing weight is applied. Counts are clamped to [0, capacity]. The rows
+    beyond them are dead: they may hold anything in `x`, never reach a live row, and are unspecified in the result.
+
+    Args:
+        x: Floats, or a pair of e4m3 rows and their fp32 scales [E,capacity,ceil(H/128)], as in `experts`.
+        out: Receives the result. It must not overlap an input.
+    """
+    rows, scales = rows_and_scales(x)
+    return outside_paddle_graph(_make_and_run, rows, backend, _masked_experts_call, counts, weights, scales, out)
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
@@ -226,6 +270,7 @@ _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
     swiglu: _swiglu_call,
     unpermute: _unpermute_call,
     experts: _experts_call,
+    masked_experts: _masked_experts_call,
 }
 
 
@@ -239,4 +284,6 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     forced = forced_backend(bound.arguments.pop("backend"))
+    if op in (experts, masked_experts):
+        bound.arguments["x"], bound.arguments["x_scale"] = rows_and_scales(bound.arguments["x"])
     return choose(_CALL_OF_OP[op](**bound.arguments), forced).explanation

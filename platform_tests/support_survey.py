@@ -19,7 +19,7 @@ from moe_hal.plugin import Kernel, lead_tensor
 from moe_hal.testing import conformance
 from moe_hal.testing._trial import Trial
 
-DECLARED = ("formats", "activations", "scorings")
+DECLARED = ("formats", "activations", "scorings", "extras")
 
 
 class _CallMadeError(Exception):

@@ -23,10 +23,14 @@ from moe_hal.plugin import (
 _ROWS_PER_FETCH = 128
 
 
+class Unrounded(GroupedGemmCall):
+    """A call whose rows already hold the values of FP8 numbers and their scales."""
+
+
 def _operand(call: GroupedGemmCall) -> Tensor:
     """The rows as the GEMM sees them."""
     fw, rows = call.fw, call.rows
-    if not call.linear.format.fp8_activations:
+    if isinstance(call, Unrounded) or not call.linear.format.fp8_activations:
         return fw.contiguous(rows)
     parts = chunks(rows.shape[0], rows.shape[1], scratch_values(fw, rows))
     return join_chunks(fw, [round_rows_to_fp8(fw, rows[part], call.power_of_two_scales) for part in parts])

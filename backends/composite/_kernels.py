@@ -7,9 +7,10 @@ it never waits for the device, and it needs no sort, scatter or integer sum.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from moe_hal.backends.composite import _experts, _gemm, _route, _rows
+from moe_hal.backends.composite import _extras, _gemm, _route, _rows
 from moe_hal.plugin import (
     FORMATS,
     SCORINGS,
@@ -17,10 +18,12 @@ from moe_hal.plugin import (
     ExpertsCall,
     GroupedGemmCall,
     Kernel,
+    MaskedExpertsCall,
     PermuteCall,
     RouteCall,
     Runner,
     SwigluCall,
+    Tensor,
     UnpermuteCall,
     any_count,
     lead_tensor,
@@ -71,9 +74,19 @@ def _run_static(call: Call) -> Any:
     return _STATIC[type(call)][1](call)
 
 
-def _static_experts(call: ExpertsCall) -> Any:
-    # Where every composite is static anyway, dispatch adds the platform's native primitives.
-    return _experts.experts(call, run_primitive if _wants_static_shapes(call) else _run_static)
+def _run_within_static(call: Call) -> Any:
+    # Where every composite is static anyway, dispatch adds the platform's native kernels.
+    return run_primitive(call) if _wants_static_shapes(call) else _run_static(call)
+
+
+def _unrounded_by_tiles(call: GroupedGemmCall) -> Tensor:
+    return _gemm.by_tiles(_gemm.Unrounded(*call))
+
+
+def _unrounded(call: GroupedGemmCall) -> Tensor:
+    if _cannot_read_offsets(call) or call.fw.is_capturing(call.fw.device(call.rows)):
+        return _unrounded_by_tiles(call)
+    return _gemm.by_slices(_gemm.Unrounded(*call))
 
 
 _STATIC: dict[type, tuple[str, Runner]] = {
@@ -82,12 +95,18 @@ _STATIC: dict[type, tuple[str, Runner]] = {
     GroupedGemmCall: ("grouped_gemm", _gemm.by_tiles),
     SwigluCall: ("swiglu", _rows.swiglu),
     UnpermuteCall: ("unpermute", _rows.unpermute),
-    ExpertsCall: ("experts", _static_experts),
+    ExpertsCall: ("experts", functools.partial(_extras.experts, run=_run_within_static, unrounded=_unrounded_by_tiles)),
+    MaskedExpertsCall: ("masked_experts", functools.partial(_extras.masked_experts, run=_run_within_static)),
 }
 
 
 _kernel = functools.partial(
-    Kernel, formats=tuple(FORMATS), activations=tuple(_rows.ACTIVATIONS), scorings=SCORINGS, token_range=any_count
+    Kernel,
+    formats=tuple(FORMATS),
+    activations=tuple(_rows.ACTIVATIONS),
+    scorings=SCORINGS,
+    token_range=any_count,
+    extras=("fp8_x", "expert_map"),
 )
 
 
@@ -99,13 +118,16 @@ def _sorting(op: str, run: Runner) -> Kernel:
     return _kernel(op, "sorted", _plainly(run_if_possible), _cannot_sort)
 
 
+def _dispatching(op: str, name: str, run: Callable[..., Any]) -> Kernel:
+    return _kernel(op, name, _plainly(functools.partial(run, run=run_primitive)), _wants_static_shapes)
+
+
 KERNELS = [
     _sorting("route", functools.partial(_route.route, best=_route.best_by_sorting)),
     _sorting("permute", functools.partial(_rows.permute, sort=True)),
     _kernel("grouped_gemm", "grouped_mm", _plainly(_gemm.by_framework), _no_grouped_matmul, frameworks=("torch",)),
     _kernel("grouped_gemm", "sliced", _plainly(_gemm.by_slices), _cannot_read_offsets, waits_for_host=True),
-    _kernel(
-        "experts", "primitives", _plainly(functools.partial(_experts.experts, run=run_primitive)), _wants_static_shapes
-    ),
+    _dispatching("experts", "primitives", functools.partial(_extras.experts, unrounded=_unrounded)),
+    _dispatching("masked_experts", "experts", _extras.masked_experts),
     *(_kernel(op, "static", _plainly(run)) for op, run in _STATIC.values()),
 ]

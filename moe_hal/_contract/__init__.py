@@ -14,8 +14,20 @@ from moe_hal._contract.config import (
 )
 from moe_hal._contract.experts import ExpertsCall
 from moe_hal._contract.grouped_gemm import GroupedGemmCall, gemm_call
+from moe_hal._contract.hidden_states import rows_and_scales
 from moe_hal._contract.logits import logits_of
-from moe_hal._contract.ops import OP_OF_CALL, OPS, Call, check_call, empty_result, is_empty, lead_tensor, tensors_of
+from moe_hal._contract.masked_experts import MaskedExpertsCall
+from moe_hal._contract.ops import (
+    OP_OF_CALL,
+    OPS,
+    Call,
+    check_call,
+    empty_result,
+    extras_of,
+    is_empty,
+    lead_tensor,
+    tensors_of,
+)
 from moe_hal._contract.permute import PermuteCall
 from moe_hal._contract.route import RouteCall, check_grouping
 from moe_hal._contract.scoring import finish_weights, make_finite, scores_and_choice
@@ -48,6 +60,7 @@ __all__ = [
     "ExpertWeights",
     "ExpertsCall",
     "GroupedGemmCall",
+    "MaskedExpertsCall",
     "Op",
     "PermuteCall",
     "Permuted",
@@ -60,6 +73,7 @@ __all__ = [
     "check_call",
     "check_grouping",
     "empty_result",
+    "extras_of",
     "fields_of",
     "finish_weights",
     "gemm_call",
@@ -69,6 +83,7 @@ __all__ = [
     "logits_of",
     "make_finite",
     "quantize_like",
+    "rows_and_scales",
     "scores_and_choice",
     "stated_format",
     "tensors_of",

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moe_hal._base.limits import MAX_ROWS
-from moe_hal._base.validate import check_choice
+from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
+from moe_hal._base.validate import check_choice, check_size
 from moe_hal._contract.base import Op, Result, signature_by
-from moe_hal._contract.checks import ANY_FLOAT, check_operand, check_rows, check_slots
+from moe_hal._contract.checks import ANY_FLOAT, check_slots
 from moe_hal._contract.config import WEIGHT_AT, Activation, as_activation
-from moe_hal._contract.weights import ExpertWeights, check_weights
-from moe_hal._frameworks import FLOATS, Framework, Tensor
+from moe_hal._contract.hidden_states import arguments_of, check_hidden_states, needs_of, result_dtype
+from moe_hal._contract.weights import ExpertWeights
+from moe_hal._frameworks import INDICES, Framework, Tensor
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.storage import distinct_rows
 
 
 class ExpertsCall(NamedTuple):
-    """Returns [T,H] in the dtype of `x`. A kernel may write to `out` and return it; otherwise the op copies."""
+    """Returns [T,H] in `dtype`. A kernel may write to `out` and return it; otherwise the op copies.
+
+    With `x_scale`, `x` holds FP8 rows. Only a kernel that lists it in its `extras` gets that, or an `expert_map`.
+    """
 
     fw: Framework
     x: Tensor
@@ -26,33 +30,36 @@ class ExpertsCall(NamedTuple):
     weight_at: str = "output"
     batch_invariant: bool = False
     out: Tensor | None = None
+    x_scale: Tensor | None = None
+    expert_map: Tensor | None = None
 
     @property
     def activation(self) -> Activation:
         return as_activation(self.weights.activation)
 
+    @property
+    def dtype(self) -> str:
+        """The result's, and that of dense weights."""
+        return result_dtype(self)
+
 
 def _check(call: ExpertsCall) -> None:
-    if not isinstance(call.weights, ExpertWeights):
-        raise TypeError(f"weights is a {type(call.weights).__name__}; expected an ExpertWeights")
-    check_weights(call.weights)  # again, since `param.data = ...` can change a tensor under its holder
-    check_rows("x", call.x, ("T", "H"))
-    check_operand("x", call.x, "gate_up", call.weights.linears[0])
-    shape = check_tensor("x", call.x, ("T", call.weights.hidden_size), FLOATS, None)
+    shape = check_hidden_states(call, ("T",))
     slots = check_slots("routing ids", call.ids, shape[0], ("x", call.x))
     check_tensor("routing weights", call.routing_weights, slots, ANY_FLOAT, ("x", call.x))
     check_choice("weight_at", call.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", call.batch_invariant, (True, False))
-    if call.out is not None:
-        check_tensor("out", call.out, shape, (call.fw.dtype(call.x),), ("x", call.x))
-        if shape[0] > distinct_rows(call.fw, call.out):
-            strides = list(call.fw.strides(call.out))
-            raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")
+    if call.out is not None and shape[0] > distinct_rows(call.fw, call.out):
+        strides = list(call.fw.strides(call.out))
+        raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")
+    if call.expert_map is not None:
+        (entries,) = check_tensor("expert_map", call.expert_map, ("global experts",), INDICES, ("x", call.x))
+        check_size("expert_map", "entries", entries, 1, MAX_EXPERTS)
 
 
 def _operands(call: ExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
     # The holder's fields, not its identity: layers of one shape share a choice, and the cache keeps no weights alive.
-    _, x, routing_weights, ids, w, weight_at, invariant, out = call
+    _, x, routing_weights, ids, w, weight_at, invariant, out, x_scale, expert_map = call
     options = (
         type(w),
         w.format,
@@ -70,6 +77,8 @@ def _operands(call: ExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
         routing_weights,
         ids,
         out,
+        x_scale,
+        expert_map,
         w.gate_up,
         w.down,
         w.gate_up_bias,
@@ -89,18 +98,14 @@ def _most_tokens(call: ExpertsCall) -> int:
     return most if call.out is None else min(most, distinct_rows(call.fw, call.out))
 
 
-def _arguments(call: ExpertsCall) -> dict[str, Any]:
-    return call._asdict() | (call.weights.tensors() if isinstance(call.weights, ExpertWeights) else {})
-
-
 OP = Op(
     "experts",
     ExpertsCall,
     _check,
-    signature_by(_operands, 4),
+    signature_by(_operands, 5),
     _most_tokens,
-    results=lambda call: [Result(tuple(call.x.shape), call.fw.dtype(call.x))],
-    needs=lambda call: {"formats": call.weights.linears[0].format.name, "activations": call.activation.kind},
-    arguments=_arguments,
+    results=lambda call: [Result(tuple(call.x.shape), call.dtype)],
+    needs=needs_of,
+    arguments=arguments_of,
     operands=_operands,
 )

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from moe_hal._base.errors import gradient_error
-from moe_hal._contract import experts, grouped_gemm, permute, route, swiglu, unpermute
+from moe_hal._contract import experts, grouped_gemm, masked_experts, permute, route, swiglu, unpermute
 from moe_hal._contract.base import Op
 from moe_hal._contract.weights import ExpertWeights
 from moe_hal._frameworks import Tensor
@@ -25,17 +25,26 @@ Call: TypeAlias = (
     | swiglu.SwigluCall
     | unpermute.UnpermuteCall
     | experts.ExpertsCall
+    | masked_experts.MaskedExpertsCall
 )
 
 OP_OF_CALL: dict[type, Op] = {
-    op.call_type: op for op in (route.OP, permute.OP, grouped_gemm.OP, swiglu.OP, unpermute.OP, experts.OP)
+    op.call_type: op
+    for op in (route.OP, permute.OP, grouped_gemm.OP, swiglu.OP, unpermute.OP, experts.OP, masked_experts.OP)
 }
 OPS = tuple(op.name for op in OP_OF_CALL.values())
+
+# The arguments that a kernel gets only if it lists them: by the name that it lists, the call's field.
+_FIELD_OF_EXTRA = {"fp8_x": "x_scale", "expert_map": "expert_map"}
 
 
 def lead_tensor(call: Call) -> Tensor:
     """The tensor that decides the call's framework and platform."""
     return call[1]
+
+
+def extras_of(call: Call) -> list[str]:
+    return [extra for extra, field in _FIELD_OF_EXTRA.items() if getattr(call, field, None) is not None]
 
 
 def tensors_of(call: Call) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ class Kernel:
     """One implementation of one op. Give either `run` or `prepare`.
 
     Attributes:
-        op: "route", "permute", "grouped_gemm", "swiglu", "unpermute" or "experts".
+        op: "route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts" or "masked_experts".
         name: Unique among the backend's kernels for this op. `backend="<backend>:<name>"` forces it.
         run: Takes the op's call (`RouteCall` and so on) and returns the op's result.
         objection: Says why the kernel cannot serve a call, or returns None. The answer is cached, so it
@@ -44,6 +44,8 @@ class Kernel:
             its objection or its runner holds when nothing else in the signature differs. The runner then reads the
             count from each call. None means that count alone. Counts of 0 and 1 are always planned apart.
         only_if_forced: Why dispatch passes it over unless `backend=` or MOE_HAL_BACKEND names it, if it does.
+        extras: Which of "fp8_x" (a call's `x_scale`) and "expert_map" it takes. Dispatch declines the others, and the
+            composite then resolves them with framework ops and dispatches the plain call.
     """
 
     op: str
@@ -58,12 +60,13 @@ class Kernel:
     scorings: tuple[str, ...] = ("softmax", "sigmoid")
     token_range: Callable[[Any], range] | None = None
     only_if_forced: str | None = None
+    extras: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("op", self.op, OPS)
         for framework in self.frameworks:
             check_choice("each of frameworks", framework, FRAMEWORKS)
-        for name in ("formats", "activations", "scorings"):
+        for name in ("formats", "activations", "scorings", "extras"):
             if isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} is {getattr(self, name)!r}; expected a tuple of names")
         if (self.run is None) == (self.prepare is None):

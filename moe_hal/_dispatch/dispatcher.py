@@ -18,7 +18,17 @@ from moe_hal._base.errors import (
     forget_warnings,
     warn_once,
 )
-from moe_hal._contract import OP_OF_CALL, Call, ExpertsCall, check_call, empty_result, is_empty, lead_tensor
+from moe_hal._contract import (
+    OP_OF_CALL,
+    Call,
+    ExpertsCall,
+    MaskedExpertsCall,
+    check_call,
+    empty_result,
+    extras_of,
+    is_empty,
+    lead_tensor,
+)
 from moe_hal._contract.ops import map_tensors, tensors_of
 from moe_hal._dispatch import first_use
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
@@ -99,6 +109,8 @@ def _unlisted(kernel: Kernel, call: Call, forced: str) -> str | None:
     for field, name in OP_OF_CALL[type(call)].needs(call).items():
         if name not in getattr(kernel, field):
             return f"it takes {field} {', '.join(getattr(kernel, field))}, not {name}"
+    if unlisted := [extra for extra in extras_of(call) if extra not in kernel.extras]:
+        return f"it does not take {' or '.join(unlisted)}"
     return None if forced else kernel.only_if_forced
 
 
@@ -227,7 +239,7 @@ class Dispatcher:
             runner = _resolving_negation(forced)
         if forced:
             runner = _forcing_primitives(runner, forced.partition(":")[0])
-        if isinstance(call, ExpertsCall) and call.out is not None:
+        if isinstance(call, (ExpertsCall, MaskedExpertsCall)) and call.out is not None:
             runner = filling_out(runner, call)
         if not any(reason in _PASSING_REASONS for reason in explanation.rejected.values()):
             choice = Choice(key, counts, runner)

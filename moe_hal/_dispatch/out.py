@@ -1,11 +1,11 @@
-"""The `out` argument of `experts`."""
+"""The `out` argument of `experts` and `masked_experts`."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
 
-from moe_hal._contract import ExpertsCall
+from moe_hal._contract import ExpertsCall, MaskedExpertsCall, tensors_of
 from moe_hal._dispatch.backend import Runner
 from moe_hal._frameworks import Framework, Tensor
 from moe_hal._frameworks.storage import byte_span, is_read_only, share_elements
@@ -17,17 +17,19 @@ def _too_near(fw: Framework, out: Tensor, inputs: Sequence[Tensor]) -> list[rang
     return [range(own.start - span.stop + 1, own.stop - span.start) if own and span else range(0) for span in spans]
 
 
-def filling_out(runner: Runner, first_call: ExpertsCall) -> Runner:
+def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall) -> Runner:
     """Has `runner` return its result in `out`, for every call with the signature of `first_call`.
 
     Addresses and writability are no part of a signature, so they are checked on each call.
     """
     fw = first_call.fw
-    paths = ["x", "routing_weights", "ids", *(f"weights.{name}" for name in first_call.weights.tensors())]
+    paths = [
+        name if name in first_call._fields else f"weights.{name}" for name in tensors_of(first_call) if name != "out"
+    ]
     inputs_of = operator.attrgetter(*paths)
     latest: tuple[int, list[range]] = -1, []  # spans follow the token count, which the layers of one step share
 
-    def run(call: ExpertsCall) -> Tensor:
+    def run(call: ExpertsCall | MaskedExpertsCall) -> Tensor:
         nonlocal latest
         out, inputs, (tokens, too_near) = call.out, inputs_of(call), latest
         assert out is not None

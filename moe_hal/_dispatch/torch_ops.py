@@ -21,12 +21,14 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    MaskedExpertsCall,
     Op,
     PermuteCall,
     RouteCall,
     RouterConfig,
     SwigluCall,
     UnpermuteCall,
+    as_activation,
     hold_weights,
     logits_of,
 )
@@ -77,23 +79,61 @@ _EARLIER_FIELDS = (*TENSOR_FIELDS[:6], "layout", "interleaved", "power_of_two_sc
 _LATER_FIELDS = ("format", *TENSOR_FIELDS[6:])
 
 
-def _experts(x: Tensor, routing_weights: Tensor, ids: Tensor, weight_at: str, invariant: bool, *weights: Any) -> Call:
+_WEIGHTS = (
+    "Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scale, Tensor? down_scale, "
+    f"str layout, bool interleaved, bool power_of_two_scales, {_ACTIVATION}, str? format=None, "
+    + ", ".join(f"Tensor? {name}=None" for name in _LATER_FIELDS[1:])
+)
+_WEIGHTS_COUNT = len(_EARLIER_FIELDS) + 3 + len(_LATER_FIELDS)
+# `dtype` is the result's, if `x` holds FP8 rows.
+_FP8_X = "Tensor? x_scale=None, str? dtype=None"
+
+
+def _weights(arguments: Sequence[Any]) -> ExpertWeights:
     count = len(_EARLIER_FIELDS)
     # PyTorch leaves out the last arguments while they have their defaults.
-    fields = dict(zip(_EARLIER_FIELDS + _LATER_FIELDS, weights[:count] + weights[count + 3 :], strict=False))
-    held = hold_weights(**fields, activation=_activation(*weights[count : count + 3]))
-    return ExpertsCall(ADAPTER, x, routing_weights, ids, held, weight_at, invariant)
+    fields = dict(zip(_EARLIER_FIELDS + _LATER_FIELDS, (*arguments[:count], *arguments[count + 3 :]), strict=False))
+    return hold_weights(**fields, activation=_activation(*arguments[count : count + 3]))
+
+
+def _weights_arguments(w: ExpertWeights) -> Sequence[Any]:
+    if not isinstance(w, ExpertWeights):
+        raise TypeError(f"weights is a {type(w).__name__}; expected an ExpertWeights")
+    earlier, later = [getattr(w, name) for name in _EARLIER_FIELDS], [getattr(w, name) for name in _LATER_FIELDS]
+    a = as_activation(w.activation)
+    return *earlier, a.kind, a.alpha, a.limit, *later
+
+
+def _optional_fields(x: Tensor, x_scale: Tensor = None, dtype: str | None = None, expert_map: Tensor = None) -> Any:
+    fields = {"x_scale": x_scale, "out": None if dtype is None else ADAPTER.empty(x.shape, dtype, x)}
+    return fields if expert_map is None else {**fields, "expert_map": expert_map}
+
+
+def _fp8_x_arguments(call: ExpertsCall | MaskedExpertsCall) -> Sequence[Any]:
+    x, out = call.x, call.out
+    if out is None:
+        return call.x_scale, None
+    if out is x or out.shape != x.shape or out.device != x.device or (call.x_scale is None and out.dtype != x.dtype):
+        raise ValueError("out does not fit x; expected separate memory of the same shape, dtype and device")
+    return call.x_scale, None if call.x_scale is None else call.dtype
+
+
+def _experts(x: Tensor, routing_weights: Tensor, ids: Tensor, weight_at: str, invariant: bool, *rest: Any) -> Call:
+    optional = _optional_fields(x, *rest[_WEIGHTS_COUNT:])
+    return ExpertsCall(ADAPTER, x, routing_weights, ids, _weights(rest), weight_at, invariant, **optional)
 
 
 def _experts_arguments(call: ExpertsCall) -> Sequence[Any]:
-    x, w, out = call.x, call.weights, call.out
-    if not isinstance(w, ExpertWeights):
-        raise TypeError(f"weights is a {type(w).__name__}; expected an ExpertWeights")
-    if out is not None and (out is x or out.shape != x.shape or out.dtype != x.dtype or out.device != x.device):
-        raise ValueError("out does not fit x; expected separate memory of the same shape, dtype and device")
-    earlier, later = [getattr(w, name) for name in _EARLIER_FIELDS], [getattr(w, name) for name in _LATER_FIELDS]
-    inputs, a = (x, call.routing_weights, call.ids, call.weight_at, call.batch_invariant), call.activation
-    return *inputs, *earlier, a.kind, a.alpha, a.limit, *later
+    inputs = call.x, call.routing_weights, call.ids, call.weight_at, call.batch_invariant
+    return *inputs, *_weights_arguments(call.weights), *_fp8_x_arguments(call), call.expert_map
+
+
+def _masked_experts(x: Tensor, counts: Tensor, *rest: Any) -> Call:
+    return MaskedExpertsCall(ADAPTER, x, counts, _weights(rest), **_optional_fields(x, *rest[_WEIGHTS_COUNT:]))
+
+
+def _masked_experts_arguments(call: MaskedExpertsCall) -> Sequence[Any]:
+    return call.x, call.counts, *_weights_arguments(call.weights), *_fp8_x_arguments(call)
 
 
 def _as_in_call(call_type: Callable[..., Call], arguments: str, results: str = "Tensor") -> _Schema:
@@ -119,12 +159,13 @@ _SCHEMAS = {
     "swiglu": _Schema(f"Tensor x, Tensor? row_scale, bool interleaved, {_ACTIVATION}", _swiglu, _swiglu_arguments),
     "unpermute": _as_in_call(UnpermuteCall, "Tensor rows, Tensor row_of, Tensor? weights"),
     "experts": _Schema(
-        "Tensor x, Tensor routing_weights, Tensor ids, str weight_at, bool batch_invariant, Tensor gate_up, "
-        "Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_scale, Tensor? down_scale, str layout, "
-        f"bool interleaved, bool power_of_two_scales, {_ACTIVATION}, str? format=None, "
-        + ", ".join(f"Tensor? {name}=None" for name in _LATER_FIELDS[1:]),
+        f"Tensor x, Tensor routing_weights, Tensor ids, str weight_at, bool batch_invariant, {_WEIGHTS}, {_FP8_X}, "
+        "Tensor? expert_map=None",
         _experts,
         _experts_arguments,
+    ),
+    "masked_experts": _Schema(
+        f"Tensor x, Tensor counts, {_WEIGHTS}, {_FP8_X}", _masked_experts, _masked_experts_arguments
     ),
 }
 
@@ -213,15 +254,15 @@ class TorchTracer(TorchFramework, Tracer):
 
     def run(self, call: Call, backend: str | None) -> Any:
         op = OP_OF_CALL[type(call)]
+        out = call.out if isinstance(call, (ExpertsCall, MaskedExpertsCall)) else None
         try:
             arguments = _SCHEMAS[op.name].arguments_of(call)
-        except (TypeError, ValueError) as problem:  # from `experts`, whose result is shaped as its first tensor
-            out = call.out if isinstance(call, ExpertsCall) else None
+        except (TypeError, ValueError) as problem:  # from an op whose result is shaped as its first tensor
             # A caller with `out` may ignore the result, and the compiler drops what nothing uses.
             return _refused(problem, call[1]) if out is None else out.copy_(_refused(problem, out))
         result = _record(getattr(torch.ops.moe_hal, op.name), backend, *arguments)
-        if isinstance(call, ExpertsCall) and call.out is not None:
-            return call.out.copy_(result)
+        if out is not None:
+            return out.copy_(result)
         return result if isinstance(result, torch.Tensor) else op.pack(*result)
 
 

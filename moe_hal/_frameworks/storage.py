@@ -91,6 +91,16 @@ def distinct_rows(fw: Framework, matrix: Tensor) -> int:
     return int(across // common) if columns > 1 and down // common < columns else sys.maxsize
 
 
+def axes_nest(fw: Framework, tensor: Tensor) -> bool:
+    """Whether each axis steps over all that the finer ones reach, as in any slice or transpose of a packed tensor."""
+    reached = 1
+    for stride, size in sorted(zip(map(abs, fw.strides(tensor)), tensor.shape, strict=True)):
+        if size > 1 and stride < reached:
+            return 0 in tensor.shape
+        reached += (size - 1) * stride
+    return True
+
+
 def is_read_only(tensor: Tensor) -> bool:
     return isinstance(tensor, np.ndarray) and not tensor.flags.writeable
 

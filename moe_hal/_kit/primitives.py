@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal._contract import Call, ExpertsCall, PermuteCall, Permuted, SwigluCall, UnpermuteCall, gemm_call
+from moe_hal._contract import (
+    Call,
+    ExpertsCall,
+    GroupedGemmCall,
+    PermuteCall,
+    Permuted,
+    SwigluCall,
+    UnpermuteCall,
+    gemm_call,
+)
 from moe_hal._dispatch.tracing import run_call
 from moe_hal._formats.rounding import next_power_of_two
 from moe_hal._frameworks import Tensor
@@ -37,17 +46,22 @@ def experts_from_primitives(
     *,
     alignment: int = 1,
     activate: Callable[[Tensor], Tensor] | None = None,
+    project: Callable[[GroupedGemmCall], Tensor] | None = None,
 ) -> Tensor:
     """Permute, GEMM, activation, GEMM and unpermute, on all of the call's tokens at once.
 
-    Each step rounds to the dtype of `x`. `call.out` and `call.batch_invariant` are left to the caller.
+    Each step rounds to the dtype of `x`. `call.out` and `call.batch_invariant` are left to the caller, and the
+    call must have no `x_scale` or `expert_map`.
 
     Args:
         run: Serves each primitive's call. By default that is as the public ops do, under torch.compile too.
             A kernel passes `run_primitive`.
         alignment: As in `permute`.
         activate: Maps the first GEMM's result to [R,I], in place of the weights' own activation.
+        project: Serves the first GEMM, in place of `run`.
     """
+    if call.x_scale is not None or call.expert_map is not None:
+        raise ValueError("the call has an x_scale or an expert_map; expected the caller to have resolved them")
     fw, weights, dtype = call.fw, call.weights, call.fw.dtype(call.x)
     (gate_up, down), experts, power_of_two = weights.linears, weights.num_experts, weights.power_of_two_scales
     rows, offsets, row_of = run(PermuteCall(fw, call.x, call.ids, experts, alignment))
@@ -60,7 +74,7 @@ def experts_from_primitives(
         factors = run(PermuteCall(fw, slots, call.ids.reshape([-1, 1]), experts, alignment)).rows
     if call.weight_at == "input":
         rows, factors = fw.cast(fw.cast(rows, "float32") * factors, dtype), None
-    rows = run(gemm_call(fw, rows, gate_up, offsets, power_of_two))
+    rows = (project or run)(gemm_call(fw, rows, gate_up, offsets, power_of_two))
     if activate is None:
         rows = run(SwigluCall(fw, rows, factors, call.activation, weights.interleaved))
     else:

@@ -27,6 +27,12 @@ def without_fp8_ties(x: Any) -> Any:
     return np.where(below == above, x, x.dtype.type(0))
 
 
+def random_fp8_rows(rng: np.random.Generator, count: int, width: int) -> tuple[Any, Any]:
+    """Rows and their scales. The scales differ widely and leave part of the range unused, so quantising again shows."""
+    rows = normal(rng, (count, width), "float32", 74).clip(-448, 448).astype("float8_e4m3fn")
+    return rows, (np.exp2(rng.uniform(-1, 1, (count, -(-width // FP8_BLOCK)))) / 74).astype(np.float32)
+
+
 def fill_with_nan(array: Any, experts: Any) -> None:
     """Put NaN in those experts' entries, or in bytes the code that scales have for it. int8 is left alone."""
     if array.dtype != np.int8:

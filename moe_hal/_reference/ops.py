@@ -1,4 +1,4 @@
-"""The six ops in float64 NumPy, written for reading. They share no arithmetic with any backend.
+"""The ops in float64 NumPy, written for reading. They share no arithmetic with any backend.
 
 Each function takes the arguments of the op of the same name, as tensors of any framework on any device,
 and returns NumPy arrays. Arguments are assumed to be valid.
@@ -17,7 +17,7 @@ from moe_hal._formats import Linear, format_of
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._reference.formats import matrix_of
 
-__all__ = ["experts", "grouped_gemm", "permute", "route", "select", "swiglu", "unpermute"]
+__all__ = ["experts", "grouped_gemm", "masked_experts", "permute", "route", "select", "swiglu", "unpermute"]
 
 _FLOAT32 = np.finfo(np.float32)
 _INT32 = np.iinfo(np.int32)
@@ -151,9 +151,9 @@ def _float32(values: Any) -> Any:
     return values.astype(np.float32).astype(np.float64)
 
 
-def _linear(rows: Any, expert: int, linear: Linear, power_of_two_scales: bool) -> Any:
-    """`rows` through one expert of `linear`, whose parts are on the host."""
-    if linear.format.fp8_activations:
+def _linear(rows: Any, expert: int, linear: Linear, power_of_two_scales: bool, is_fp8: bool = False) -> Any:
+    """`rows` through one expert of `linear`, whose parts are on the host. `is_fp8` says that they came as FP8."""
+    if linear.format.fp8_activations and not is_fp8:
         rows = _through_fp8(rows, power_of_two_scales)
     result = rows @ matrix_of(linear, expert).T
     return result if linear.bias is None else result + linear.bias[expert].astype(np.float64)
@@ -233,16 +233,50 @@ def unpermute(rows: Tensor, row_of: Tensor, weights: Tensor | None = None) -> An
     return result
 
 
-def experts(x: Tensor, routing: Sequence[Tensor], weights: ExpertWeights, *, weight_at: str = "output") -> Any:
-    """With FP8 weights, each GEMM's input is quantised, after any routing weight that comes before it."""
-    x, factors, ids = _float64(x), _float64(routing[0]), _host(routing[1])
+def _hidden_states(x: Tensor | Sequence[Tensor]) -> tuple[Any, bool]:
+    """The values, and whether they came as FP8 rows and scales."""
+    if not isinstance(x, (tuple, list)):
+        return _float64(x), False
+    rows, scales = map(_float64, x)
+    return rows * scales[..., np.arange(rows.shape[-1]) // _BLOCK], True
+
+
+def experts(
+    x: Tensor | Sequence[Tensor],
+    routing: Sequence[Tensor],
+    weights: ExpertWeights,
+    *,
+    weight_at: str = "output",
+    expert_map: Tensor | None = None,
+) -> Any:
+    """With FP8 weights, each GEMM's input is quantised, after any routing weight that comes before it.
+
+    Rows that come as FP8 are not quantised again.
+    """
+    (values, is_fp8), factors, ids = _hidden_states(x), _float64(routing[0]), _host(routing[1])
+    if expert_map is not None:
+        local = np.append(_host(expert_map), -1)
+        ids = local[np.where((ids >= 0) & (ids < len(local)), ids, -1)]
     gate_up, down = (linear.map(_host) for linear in weights.linears)
-    result = np.zeros_like(x)
+    result = np.zeros_like(values)
     for expert in np.unique(ids[(ids >= 0) & (ids < weights.num_experts)]):
         tokens, slots = np.nonzero(ids == expert)
         at = {"input": 1.0, "activation": 1.0, "output": 1.0, weight_at: factors[tokens, slots][:, None]}
-        projected = _linear(x[tokens] * at["input"], expert, gate_up, weights.power_of_two_scales)
+        projected = _linear(values[tokens] * at["input"], expert, gate_up, weights.power_of_two_scales, is_fp8)
         hidden = swiglu(projected, activation=weights.activation, interleaved=weights.interleaved)
         output = _linear(hidden * at["activation"], expert, down, weights.power_of_two_scales)
         np.add.at(result, tokens, output * at["output"])
+    return result
+
+
+def masked_experts(x: Tensor | Sequence[Tensor], counts: Tensor, weights: ExpertWeights) -> Any:
+    """Dead rows, which the op leaves unspecified, are NaN here."""
+    values, is_fp8 = _hidden_states(x)
+    gate_up, down = (linear.map(_host) for linear in weights.linears)
+    result = np.full(values.shape, np.nan)
+    for expert, count in enumerate(np.clip(_host(counts), 0, values.shape[1])):
+        if count:
+            projected = _linear(values[expert, :count], expert, gate_up, weights.power_of_two_scales, is_fp8)
+            hidden = swiglu(projected, activation=weights.activation, interleaved=weights.interleaved)
+            result[expert, :count] = _linear(hidden, expert, down, weights.power_of_two_scales)
     return result

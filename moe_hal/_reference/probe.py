@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from moe_hal._contract import (
+    OP_OF_CALL,
     Activation,
     Call,
     ExpertsCall,
+    ExpertWeights,
     GroupedGemmCall,
+    MaskedExpertsCall,
     PermuteCall,
     RouteCall,
     SwigluCall,
@@ -36,7 +39,7 @@ from moe_hal._reference.accuracy import (
     require,
     tolerance,
 )
-from moe_hal._reference.inputs import random_linear
+from moe_hal._reference.inputs import random_fp8_rows, random_linear
 from moe_hal._reference.routing import assert_routing, assert_selection
 
 _TOKENS = 37  # odd, and enough for an error to average out
@@ -171,21 +174,47 @@ def _unpermute(call: UnpermuteCall, make: _Inputs) -> Call:
     )
 
 
-def _experts(call: ExpertsCall, make: _Inputs) -> Call:
+def _weights(call: ExpertsCall | MaskedExpertsCall, make: _Inputs) -> ExpertWeights:
     real = call.weights
     experts = _shrink(real.num_experts, _MOST_EXPERTS)
     hidden, intermediate = map(make.inputs, real.linears)
     gate_up = make.linear(real.linears[0], experts, (2 if call.activation.gated else 1) * intermediate, hidden)
-    down = make.linear(real.linears[1], experts, hidden, intermediate)
-    ids, routing_weights = make.slots(experts, call.ids.shape[1])
-    x = _spread(call.activation) * make.tokens(len(ids), hidden)
+    return with_linears(real, gate_up, make.linear(real.linears[1], experts, hidden, intermediate))
+
+
+def _hidden_states(call: ExpertsCall | MaskedExpertsCall, make: _Inputs, is_dead: Any, width: int) -> dict[str, Tensor]:
+    """`x`, `x_scale` and `out`, with a row for each entry of `is_dead`. A dead row is NaN."""
+    spread, rows = _spread(call.activation), make.normal(is_dead.size, width)
+    parts = {"x": spread * rows, "out": rows * np.nan}
+    if call.x_scale is not None:
+        parts["x"], scales = random_fp8_rows(make.rng, *rows.shape)
+        parts["x_scale"] = spread * scales
+    for values in parts.values():
+        values[is_dead.reshape(-1)] = np.nan
+    return {name: make.like(getattr(call, name), values.reshape(*is_dead.shape, -1)) for name, values in parts.items()}
+
+
+def _experts(call: ExpertsCall, make: _Inputs) -> Call:
+    weights, expert_map = _weights(call, make), None
+    count = weights.num_experts
+    if call.expert_map is not None:
+        expert_map = make.rng.permutation(np.arange(-2, count + 2))
+        count = len(expert_map)
+    ids, routing_weights = make.slots(count, call.ids.shape[1])
     return call._replace(
-        x=make.like(call.x, x),
         routing_weights=make.like(call.routing_weights, routing_weights),
         ids=make.like(call.ids, ids),
-        weights=with_linears(real, gate_up, down),
-        out=make.like(call.out, np.full(x.shape, np.nan)),
+        weights=weights,
+        expert_map=make.like(call.expert_map, expert_map),
+        **_hidden_states(call, make, np.arange(len(ids)) == 0, weights.hidden_size),
     )
+
+
+def _masked_experts(call: MaskedExpertsCall, make: _Inputs) -> Call:
+    weights, capacity = _weights(call, make), _shrink(call.x.shape[1], make.width)
+    counts = np.resize([capacity + 1, 0, 1, -1, capacity // 2, capacity], weights.num_experts)
+    states = _hidden_states(call, make, np.arange(capacity) >= counts[:, None], weights.hidden_size)
+    return call._replace(counts=make.like(call.counts, counts), weights=weights, **states)
 
 
 def _judge_route(call: RouteCall, result: Any) -> None:
@@ -203,7 +232,7 @@ def _judge_permute(call: PermuteCall, result: Any) -> None:
 
 
 def _judge_rows(call: Call, result: Tensor, expected: Any, limit: Callable[[str], float] = tolerance) -> None:
-    dtype = call.fw.dtype(lead_tensor(call))
+    dtype = OP_OF_CALL[type(call)].results(call)[0].dtype
     require(call.fw.dtype(result) == dtype, f"the dtype is {call.fw.dtype(result)}; expected {dtype}")
     assert_close(result, expected, limit(dtype))
 
@@ -222,10 +251,31 @@ def _judge_unpermute(call: UnpermuteCall, result: Tensor) -> None:
     _judge_rows(call, result, reference.unpermute(*call[1:]))
 
 
+def _x_of(call: ExpertsCall | MaskedExpertsCall) -> Any:
+    return call.x if call.x_scale is None else (call.x, call.x_scale)
+
+
 def _judge_experts(call: ExpertsCall, result: Tensor) -> None:
-    expected = reference.experts(call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at)
-    format = call.weights.linears[0].format.name
+    routing, format = (call.routing_weights, call.ids), call.weights.linears[0].format.name
+    expected = reference.experts(
+        _x_of(call), routing, call.weights, weight_at=call.weight_at, expert_map=call.expert_map
+    )
     _judge_rows(call, result, expected, lambda dtype: tolerance(dtype, format, call.weight_at))
+
+
+def _specified(call: Call, result: Tensor) -> Any:
+    """A copy on the host of what the contract says something about."""
+    values = call.fw.to_numpy(result)
+    if not isinstance(call, MaskedExpertsCall):
+        return values.copy()
+    require(values.shape == tuple(call.x.shape), f"the shape is {list(values.shape)}; expected {list(call.x.shape)}")
+    return values[np.arange(values.shape[1]) < call.fw.to_numpy(call.counts)[:, None]]
+
+
+def _judge_masked_experts(call: MaskedExpertsCall, result: Tensor) -> None:
+    expected = reference.masked_experts(_x_of(call), call.counts, call.weights)
+    live, format = call.fw.from_numpy(_specified(call, result)), call.weights.linears[0].format.name
+    _judge_rows(call, live, expected[~np.isnan(expected[..., 0])], lambda dtype: tolerance(dtype, format))
 
 
 # For each op, what builds a probe and what judges its result.
@@ -236,6 +286,7 @@ _PROBES: dict[type, tuple[Callable[[Any, _Inputs], Call], Callable[[Any, Any], N
     SwigluCall: (_swiglu, _judge_swiglu),
     UnpermuteCall: (_unpermute, _judge_unpermute),
     ExpertsCall: (_experts, _judge_experts),
+    MaskedExpertsCall: (_masked_experts, _judge_masked_experts),
 }
 
 
@@ -261,9 +312,9 @@ def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
         for name, values in before.items():
             assert_same_bits(inputs[name], values, f"{name} before the call and after it")
         _PROBES[type(probe)][1](probe, result)
-        first = [fw.to_numpy(part).copy() for part in parts(result)]
+        first = [_specified(probe, part) for part in parts(result)]
         for values, part in zip(first, parts(runner(probe)), strict=True):
-            assert_same_bits(part, values, "the results of two equal calls")
+            assert_same_bits(_specified(probe, part), values, "the results of two equal calls")
     except AssertionError as error:
         return str(error)
     return None

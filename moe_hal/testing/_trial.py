@@ -120,7 +120,7 @@ class Trial:
             if isinstance(value, ExpertWeights):
                 return dataclasses.replace(value, **{key: move(key, array) for key, array in value.tensors().items()})
             if isinstance(value, tuple):
-                return move("routing weights", value[0]), move("ids", value[1])
+                return tuple(map(move, ("x", "x_scale") if name == "x" else ("routing weights", "ids"), value))
             if isinstance(value, np.ndarray):
                 placed[name] = self.place(name, value)
                 return placed[name].tensor

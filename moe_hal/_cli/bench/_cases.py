@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import moe_hal as mh
 from moe_hal._base.errors import describe
 from moe_hal._cli._shapes import Shape
@@ -23,6 +25,8 @@ OURS, COMPOSITE = "moe_hal", "composite"
 _READS = ("read by sum", "read by matmul")
 # By the bits of a weight: well above what quantising loses, and well below the error of a different formula.
 _MOST_DISAGREEMENT = {None: 0.15, 8: 0.15, 4: 0.4}
+# `masked_experts` is for decode. Its input grows with experts times capacity, which a prefill's batch would not allow.
+_MOST_CAPACITY = 256
 
 
 class Options(NamedTuple):
@@ -57,7 +61,7 @@ class Bench:
         self.target, self.shape, self.options = target, shape, options
         self.layer_count = _inputs.layer_count(shape, options.dtype)
         wants_experts, is_converted = "experts" in options.ops, options.layout != "out_in" or options.quantization
-        count = self.layer_count if wants_experts or "grouped_gemm" in options.ops else 0
+        count = self.layer_count if wants_experts or {"grouped_gemm", "masked_experts"} & set(options.ops) else 0
         values, free = count * _inputs.layer_values(shape), free_bytes(target)
         needed = values * ITEM_SIZE[options.dtype] * (3 if is_converted else 2)  # the copies made on the way included
         needed += _inputs.batch_bytes(shape, max(options.tokens), self.layer_count)
@@ -115,6 +119,19 @@ class Bench:
         calls = [partial(mh.experts, b.x, (b.routing_weights, b.ids), self.layers[b.layer]) for b in batches]
         yield Case("experts", calls, rivals)
 
+    def masked_experts(self, batches: list[Batch]) -> Iterator[Case]:
+        """Each expert has room for every token, as in expert-parallel decode."""
+        fw, experts, calls = self.target.fw, self.shape.experts, []
+        tokens = batches[0].x.shape[0]
+        if tokens > _MOST_CAPACITY:
+            return
+        x = _inputs.normal(self.target, (tokens, self.shape.hidden), self.options.dtype)
+        x = fw.take(x, self.target.tensor(np.tile(np.arange(tokens), (experts, 1)), "int32"))
+        for batch in batches:
+            counts = self.target.tensor(np.bincount(to_numpy(batch.ids).reshape(-1), minlength=experts), "int32")
+            calls.append(partial(mh.masked_experts, x, counts, self.layers[batch.layer]))
+        yield Case("masked_experts", calls, {})
+
     def reads(self) -> tuple[dict[str, Calls], int]:
         """The framework's two quickest ways to read memory, and the bytes that each reads."""
         fw, like = self.target.fw, self.plain[0].down
@@ -124,6 +141,14 @@ class Bench:
         for (call,) in contenders.values():
             call()
         return contenders, matrix.shape[0] * 16384
+
+
+def _live(case: Case, result: Any) -> Any:
+    """The rows of the first call's result that are specified."""
+    first, values = case.calls[0], to_numpy(result)
+    if first.func is not mh.masked_experts:
+        return values
+    return values[np.arange(values.shape[1]) < to_numpy(first.args[1])[:, None]]
 
 
 def _working_contenders(case: Case, most_disagreement: float) -> tuple[dict[str, Calls], dict[str, str]]:
@@ -139,7 +164,7 @@ def _working_contenders(case: Case, most_disagreement: float) -> tuple[dict[str,
         except Exception as error:  # a peer's trouble must not end the run
             left_out[name] = describe(error).partition("\n")[0]
             continue
-        gap = 0.0 if isinstance(ours, tuple) else relative_error(theirs, to_numpy(ours).astype("float64"))
+        gap = 0.0 if isinstance(ours, tuple) else relative_error(_live(case, theirs), _live(case, ours))
         if gap <= most_disagreement:
             contenders[name] = calls
         else:
