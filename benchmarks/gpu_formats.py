@@ -1,10 +1,11 @@
-"""Times the quantised formats beside Humming, and each activation and scoring beside the plainest."""
+"""Times the quantised formats beside Humming, and each activation, scoring and op beside the plainest."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import statistics
 from collections.abc import Iterator
 
@@ -65,6 +66,24 @@ def activation_rows() -> Iterator[Row]:
         batches = make_batches(shape, tokens)
         rounds = [{name: ours_us(weights, batches) for name, weights in contenders.items()} for _ in range(_ROUNDS)]
         yield {"tokens": tokens, **{name: statistics.median(times[name] for times in rounds) for name in contenders}}
+
+
+def masked_rows() -> Iterator[Row]:
+    """`masked_experts` beside `experts` on the same live rows, for a rank with 32 of DeepSeek-V3's experts."""
+    floats = make_weights(Shape(32, 1, 7168, 2048))
+    for name in ("bf16", "fp8_block", "mxfp4"):
+        weights = floats if name == "bf16" else floats.quantize(name)
+        settle()
+        for capacity, share in itertools.product((32, 128, 512), (0.1, 1.0)):
+            counts = (torch.rand(32, capacity, device="cuda") < share).sum(1).int()
+            x = torch.randn(32, capacity, 7168, device="cuda", dtype=torch.bfloat16)
+            live = torch.arange(capacity, device="cuda") < counts[:, None]
+            rows, ids = x[live], live.nonzero()[:, :1].int().contiguous()
+            masked = functools.partial(mh.masked_experts, x, counts, weights, backend="cuda")
+            plain = functools.partial(mh.experts, rows, (torch.ones_like(ids).float(), ids), weights, backend="cuda")
+            assert torch.equal(masked()[live], plain())
+            times = {"masked_us": graph_us([masked] * 2), "experts_us": graph_us([plain] * 2)}
+            yield {"weights": name, "capacity": capacity, "tokens": len(rows), **times}
 
 
 def scoring_rows() -> Iterator[Row]:

@@ -33,7 +33,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from gpu_cases import TOKENS, Batch, Row, floor_us, make_batches, make_weights, ours_us
-from gpu_formats import activation_rows, format_rows, scoring_rows
+from gpu_formats import activation_rows, format_rows, masked_rows, scoring_rows
 
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
@@ -185,6 +185,7 @@ def main() -> None:
         "other": other_rows(limits),
         "formats": format_rows(limits),
         "activations": activation_rows(),
+        "masked": masked_rows(),
         "scorings": scoring_rows(),
         "host": host_rows(),
     }

@@ -20,8 +20,9 @@ def gpu_kernel(
     name: str,
     prepare: Callable[[Gpu, Any], Runner],
     objection: Callable[[Gpu, Any], str | None] = lambda gpu, call: None,
-    token_range: Callable[[Any], range] = lambda call: ANY_COUNT,
+    token_range: Callable[[Any], range] | None = lambda call: ANY_COUNT,
     formats: tuple[str, ...] = Kernel.formats,
+    extras: tuple[str, ...] = (),
 ) -> Kernel:
     def gpu_of(call: Call) -> Gpu:
         return runtime.gpu(call.fw.device(lead_tensor(call)).ordinal)
@@ -43,4 +44,5 @@ def gpu_kernel(
         activations=ACTIVATIONS,
         scorings=SCORINGS,
         token_range=token_range,
+        extras=extras,
     )

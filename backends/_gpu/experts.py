@@ -9,15 +9,24 @@ from collections.abc import Callable
 from moe_hal.backends._gpu import gemv
 from moe_hal.backends._gpu.declare import gpu_kernel
 from moe_hal.backends._gpu.formats import FORMATS
-from moe_hal.backends._gpu.gemm import GemmEngine
-from moe_hal.backends._gpu.operands import Flat, Rows, ceil_div, most_gathered_rows, overlap, side_of, unchanged
-from moe_hal.backends._gpu.pipeline import Operands, Pipeline, Problem, Weights
+from moe_hal.backends._gpu.gemm import GemmEngine, operand_bytes
+from moe_hal.backends._gpu.operands import (
+    Flat,
+    Rows,
+    can_write,
+    ceil_div,
+    most_gathered_rows,
+    overlap,
+    side_of,
+    unchanged,
+)
+from moe_hal.backends._gpu.pipeline import Operands, Pipeline, Problem
 from moe_hal.backends._gpu.program import load
-from moe_hal.backends._gpu.projection import Projection, part_readers, projections_of
+from moe_hal.backends._gpu.projection import Projection, projections_of
 from moe_hal.backends._gpu.runtime import Gpu, Launch, Runtime
-from moe_hal.backends._gpu.sort import too_many_experts
 from moe_hal.backends._gpu.sorted_experts import SortedPipeline
-from moe_hal.plugin import ExpertsCall, Kernel, Runner, Tensor
+from moe_hal.backends._gpu.weights import WeightsReader, objection_to_fp8_rows
+from moe_hal.plugin import ITEM_SIZE, ExpertsCall, Kernel, Runner, Tensor
 
 # Each chunk reads the weights again, so the cap is generous: DeepSeek-V3 takes 14,000 tokens at once.
 MAX_SCRATCH_BYTES = 2 << 30
@@ -37,60 +46,53 @@ def _remembered(launches_at: Callable[..., list[Launch]], *counts_and_addresses:
     return launches_at(*counts_and_addresses)
 
 
-def _weights_reader(
-    call: ExpertsCall, projections: tuple[Projection, ...]
-) -> tuple[list[str], Callable[..., list[Weights]]]:
-    """The fields of `call.weights` that are present, and a function of their addresses."""
-    names, parts = [], []
-    for prefix, linear in zip(("gate_up", "down"), call.weights.linears, strict=True):
-        names += [prefix if part == "data" else f"{prefix}_{part}" for part in linear.tensors()]
-        parts.append(list(linear.tensors()))
-
-    @functools.lru_cache(maxsize=256)  # layers of one shape share a plan
-    def weights_at(*addresses: int) -> list[Weights]:
-        remaining = iter(addresses)
-        found: list[dict[str | None, int]] = [{part: next(remaining) for part in own} for own in parts]
-        return [Weights(at["data"], projection.pack(at)) for projection, at in zip(projections, found, strict=True)]
-
-    return names, weights_at
+def _map_size(call: ExpertsCall) -> int:
+    return 0 if call.expert_map is None else int(call.expert_map.shape[0])
 
 
 def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -> Runner:
     fw, device, (up, down), top_k = call.fw, call.fw.device(call.x), projections_of(call), call.ids.shape[1]
     source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None, gathered=True)
-    slots, factors = Flat(fw, call.ids), Flat(fw, call.routing_weights)
-    pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride))
+    slots, factors, weights = Flat(fw, call.ids), Flat(fw, call.routing_weights), WeightsReader(call)
+    x_is_fp8, mapping = call.x_scale is not None, Flat(fw, call.expert_map)
+    pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride, x_is_fp8, _map_size(call)))
     load(gpu, pipeline.functions)
-    names, weights_at = _weights_reader(call, (up, down))
     chunks = functools.lru_cache(maxsize=1024)(functools.partial(_chunks, pipeline))
 
-    def launches_at(tokens: int, out: int, scratch: int, x: int, ids: int, weights: int, *parts: int) -> list[Launch]:
-        launches, size, (up_weights, down_weights) = [], chunks(tokens)[0], weights_at(*parts)
+    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of}
+    readers |= dict(zip(weights.paths, weights.readers, strict=True))
+    optional = {"x_scale": Flat(fw, call.x_scale).of, "expert_map": mapping.of}
+    optional = {name: of for name, of in optional.items() if getattr(call, name) is not None}
+    readers |= optional
+    out_row_bytes, scale_row_bytes, parts = up.inputs * ITEM_SIZE[up.dtype], operand_bytes(up)[1], len(weights.paths)
+
+    def launches_at(tokens: int, out: int, scratch: int, x: int, ids: int, factor: int, *rest: int) -> list[Launch]:
+        launches, size, (up_weights, down_weights) = [], chunks(tokens)[0], weights.at(*rest[:parts])
+        given = dict(zip(optional, rest[parts:], strict=True)) if optional else {}
         for first in range(0, tokens, size):
             operands = Operands(
                 x + first * source.stride_bytes,
+                given["x_scale"] + first * scale_row_bytes if x_is_fp8 else 0,
                 slots.indices(ids + first * top_k * slots.item_size),
-                factors.floats(weights + first * top_k * factors.item_size),
+                mapping.indices(given["expert_map"]) if "expert_map" in given else b"",
+                factors.floats(factor + first * top_k * factors.item_size),
                 up_weights,
                 down_weights,
-                out + first * source.width * source.item_size,
+                out + first * out_row_bytes,
                 scratch,
             )
             launches += pipeline.launches(min(size, tokens - first), operands)
         return launches
 
-    readers = [source.of, slots.of, factors.of]
-    readers += [of for linear in call.weights.linears for of in part_readers(fw, linear).values()]
-    tensors_of = operator.attrgetter("x", "ids", "routing_weights", *(f"weights.{name}" for name in names))
-    copies = any(of is not unchanged for of in readers)
-    writes_out = call.out is not None and fw.is_contiguous(call.out) and fw.pointer(call.out) % 16 == 0
-    new_out, new_scratch = fw.row_allocator(source.width, source.dtype, call.x), fw.row_allocator(None, "uint8", call.x)
+    tensors_of, copies = operator.attrgetter(*readers), any(of is not unchanged for of in readers.values())
+    writes_out = can_write(fw, call.out)
+    new_out, new_scratch = fw.row_allocator(source.width, up.dtype, call.x), fw.row_allocator(None, "uint8", call.x)
     pointer, enqueue = fw.pointer, gpu.runtime.enqueue
 
     def run(call: ExpertsCall) -> Tensor:
         tensors, x = tensors_of(call), call.x
         if copies:
-            tensors = tuple(of(tensor) for of, tensor in zip(readers, tensors, strict=True))
+            tensors = tuple(of(tensor) for of, tensor in zip(readers.values(), tensors, strict=True))
         tokens = x.shape[0]
         out, scratch = call.out if writes_out else new_out(tokens, x), new_scratch(chunks(tokens)[1], x)
         launches = _remembered(launches_at, tokens, pointer(out), pointer(scratch), *map(pointer, tensors))
@@ -105,7 +107,8 @@ def gemv_kernel(runtime: Runtime, engine_for: Callable[[Projection], gemv.GemvEn
         if call.batch_invariant:
             return "it sums in another order than the kernels for larger batches"
         up, down = (
-            gemv.sorting_is_faster(projection, *call.ids.shape) or engine_for(projection).objection(gpu, projection)
+            gemv.sorting_is_faster(projection, *call.ids.shape, _map_size(call))
+            or engine_for(projection).objection(gpu, projection)
             for projection in projections_of(call)
         )
         return up or down
@@ -115,17 +118,19 @@ def gemv_kernel(runtime: Runtime, engine_for: Callable[[Projection], gemv.GemvEn
         return range(tokens, tokens + 1) if tokens <= gemv.MAX_TOKENS else side_of(gemv.MAX_TOKENS, tokens)
 
     prepare = functools.partial(_prepare, functools.partial(gemv.GemvPipeline, engine_for))
-    return gpu_kernel(runtime, "experts", "gemv", prepare, objection, token_range, tuple(FORMATS))
+    return gpu_kernel(runtime, "experts", "gemv", prepare, objection, token_range, tuple(FORMATS), ("expert_map",))
 
 
 def sorted_kernel(runtime: Runtime, engine: GemmEngine) -> Kernel:
     def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
         up, down = projections_of(call)
-        return too_many_experts(up.experts) or engine.objection(gpu, up) or engine.objection(gpu, down)
+        return objection_to_fp8_rows(call, up) or engine.objection_to(gpu, up, down)
 
     def token_range(call: ExpertsCall) -> range:
         in_reach = side_of(most_gathered_rows(call.fw, call.x), call.x.shape[0])
-        return overlap(in_reach, engine.tier_of(projections_of(call)[0], *call.ids.shape)[1])
+        return overlap(in_reach, engine.tier_of(projections_of(call)[0], *call.ids.shape, _map_size(call))[1])
 
     prepare = functools.partial(_prepare, functools.partial(SortedPipeline, engine))
-    return gpu_kernel(runtime, "experts", engine.name, prepare, objection, token_range, engine.formats)
+    return gpu_kernel(
+        runtime, "experts", engine.name, prepare, objection, token_range, engine.formats, ("fp8_x", "expert_map")
+    )

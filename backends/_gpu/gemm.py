@@ -13,7 +13,7 @@ from moe_hal.backends._gpu.operands import ANY_COUNT, ceil_div
 from moe_hal.backends._gpu.program import Constants, Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
-from moe_hal.backends._gpu.sort import most_tiles
+from moe_hal.backends._gpu.sort import most_tiles, too_many_experts
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 
@@ -23,7 +23,7 @@ class GemmProblem(NamedTuple):
     gpu: Gpu
     projection: Projection
     tier: int  # see `GemmEngine.tiers`
-    slots_per_input: int = 1
+    slots_per_input: int = 1  # 0 if a layer's rows come grouped by expert, and so have no slots
     follows: Gemm | None = None
 
     def constants(self) -> Constants:
@@ -63,15 +63,15 @@ def operand_bytes(projection: Projection) -> tuple[int, int]:
     return projection.inputs * ITEM_SIZE[projection.dtype], 0
 
 
-def staged_input(gemm: Gemm, weighted_copies: int = 0) -> StagedInput | None:
+def staged_input(gemm: Gemm, weighted_copies: int = 0, masked: bool = False) -> StagedInput | None:
     """None if the GEMM reads the caller's rows as they are."""
     p = gemm.projection
     if gemm.reorders:
-        return StagedInput(rows.reorder(gemm.gpu, p.dtype, p.inputs), *operand_bytes(p))
+        return StagedInput(rows.reorder(gemm.gpu, p.dtype, p.inputs, masked), *operand_bytes(p))
     if not p.fp8:
         return None
     return StagedInput(
-        rows.quantize(gemm.gpu, p.dtype, p.inputs, p.power_of_two_scales, weighted_copies), *operand_bytes(p)
+        rows.quantize(gemm.gpu, p.dtype, p.inputs, p.power_of_two_scales, weighted_copies, masked), *operand_bytes(p)
     )
 
 
@@ -90,9 +90,13 @@ class GemmEngine:
     tiers: Callable[[Projection], tuple[int, ...]]
     plan: Callable[[GemmProblem], Gemm]
 
-    def tier_of(self, projection: Projection, tokens: int, top_k: int = 1) -> tuple[int, range]:
-        """The tier for this many tokens, and all the counts that share it."""
-        limits = [rows * projection.experts // top_k for rows in self.tiers(projection)]
+    def objection_to(self, gpu: Gpu, *projections: Projection) -> str | None:
+        reasons = (too_many_experts(one.experts) or self.objection(gpu, one) for one in projections)
+        return next(filter(None, reasons), None)
+
+    def tier_of(self, projection: Projection, tokens: int, top_k: int = 1, map_size: int = 0) -> tuple[int, range]:
+        """The tier for this many tokens, and all the counts that share it. With a map, tokens spread over all of it."""
+        limits = [rows * (map_size or projection.experts) // top_k for rows in self.tiers(projection)]
         tier, ends = bisect.bisect_left(limits, tokens), [0, *limits, ANY_COUNT.stop]
         return tier, range(ends[tier] + 1, ends[tier + 1] + 1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,12 @@ class GemvProblem(NamedTuple):
     gpu: Gpu
     projection: Projection
     top_k: int
+    map_size: int
     slots: int
     sums: int
 
     def constants(self) -> Constants:
-        return {**self.projection.constants(), "TOP_K": self.top_k}
+        return {**self.projection.constants(), "TOP_K": self.top_k, "MAP_SIZE": self.map_size}
 
 
 class Gemv(NamedTuple):
@@ -47,12 +49,12 @@ class GemvEngine(NamedTuple):
     plan: Callable[[GemvProblem], Gemv]
 
 
-def sorting_is_faster(projection: Projection, tokens: int, top_k: int) -> str | None:
+def sorting_is_faster(projection: Projection, tokens: int, top_k: int, map_size: int) -> str | None:
     if tokens > MAX_TOKENS:
         return f"with more than {MAX_TOKENS} tokens, sorting them by expert is faster"
     # A 4-bit weight takes as long to unpack as a byte does to read.
     expert_bytes = 3 * projection.channels * projection.inputs * projection.item_size
-    repeats = tokens * (tokens - 1) / 2 * top_k**2 / projection.experts
+    repeats = tokens * (tokens - 1) / 2 * top_k**2 * projection.experts / (map_size or projection.experts) ** 2
     if repeats * expert_bytes > _MAX_REPEATED_BYTES:
         return f"with {tokens} tokens, sorting them by expert is faster"
     return None
@@ -91,17 +93,17 @@ class GemvPipeline:
     """It serves only the count that it is built for."""
 
     def __init__(self, engine_for: Callable[[Projection], GemvEngine], problem: Problem) -> None:
-        gpu, up, down, tokens, top_k, _ = self.problem = problem
-        self.up = engine_for(up).plan(GemvProblem(gpu, up, top_k, slots=1, sums=tokens * top_k))
-        self.down = engine_for(down).plan(GemvProblem(gpu, down, top_k, slots=top_k, sums=tokens))
+        gpu, up, down, tokens, top_k, *_ = self.problem = problem
+        self.up = engine_for(up).plan(GemvProblem(gpu, up, top_k, problem.map_size, slots=1, sums=tokens * top_k))
+        self.down = engine_for(down).plan(GemvProblem(gpu, down, top_k, problem.map_size, slots=top_k, sums=tokens))
         self.functions: Sequence[Function] = [self.up.function, self.down.function]
 
     def scratch_bytes(self, tokens: int) -> int:
         return tokens * self.problem.top_k * self.problem.down.inputs * ITEM_SIZE[self.problem.down.dtype]
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
-        x, ids, weights, up, down, out, h = operands
-        pack, x_stride, h_stride = params.GEMV.pack, self.problem.x_stride, self.problem.down.inputs
-        first = pack(linear=up.linear, input=x, input_stride=x_stride, ids=ids, routing_weights=weights, output=h)
-        second = pack(linear=down.linear, input=h, input_stride=h_stride, ids=ids, routing_weights=weights, output=out)
+        x, _, ids, expert_map, weights, up, down, out, h = operands
+        pack = functools.partial(params.GEMV.pack, ids=ids, expert_map=expert_map, routing_weights=weights)
+        first = pack(linear=up.linear, input=x, input_stride=self.problem.x_stride, output=h)
+        second = pack(linear=down.linear, input=h, input_stride=self.problem.down.inputs, output=out)
         return [self.up.launch(first, up.address), self.down.launch(second, down.address)]

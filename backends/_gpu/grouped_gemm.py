@@ -21,7 +21,7 @@ from moe_hal.backends._gpu.operands import (
 from moe_hal.backends._gpu.program import load
 from moe_hal.backends._gpu.projection import part_readers, projection_of
 from moe_hal.backends._gpu.runtime import Gpu, Runtime
-from moe_hal.backends._gpu.sort import ScheduleOffsets, schedule_bytes, too_many_experts
+from moe_hal.backends._gpu.sort import ScheduleOffsets, schedule_bytes
 from moe_hal.plugin import GroupedGemmCall, Kernel, Runner, Tensor
 
 
@@ -33,7 +33,7 @@ def _most_rows(call: GroupedGemmCall) -> int:
 def _objection(engine: GemmEngine, gpu: Gpu, call: GroupedGemmCall) -> str | None:
     if engine is not SIMT and call.rows.shape[0] > _most_rows(call):
         return f"the rows take more than {MAX_SPAN_BYTES >> 30} GiB"
-    return too_many_experts(call.linear.experts) or engine.objection(gpu, projection_of(call))
+    return engine.objection_to(gpu, projection_of(call))
 
 
 def _token_range(engine: GemmEngine, call: GroupedGemmCall) -> range:

@@ -82,6 +82,11 @@ class Flat:
         return params.FLOATS.pack(data=address, dtype=self._float_dtype)
 
 
+def can_write(fw: Framework, out: Tensor | None) -> bool:
+    """Whether a kernel can leave its result in `out`. Otherwise dispatch copies it there."""
+    return out is not None and fw.is_contiguous(out) and fw.pointer(out) % 16 == 0
+
+
 def lay_out(*sizes: int) -> list[int]:
     """The offsets of regions of these sizes in one allocation, and then its size."""
     offsets, end = [], 0

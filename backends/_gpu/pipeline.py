@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from moe_hal.backends._gpu.program import Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Gpu, Launch
+from moe_hal.backends._gpu.weights import Weights
 
 
 class Problem(NamedTuple):
@@ -19,20 +20,17 @@ class Problem(NamedTuple):
     tokens: int  # one of the counts that it will serve
     top_k: int
     x_stride: int  # in elements
-
-
-class Weights(NamedTuple):
-    """One projection's tensors."""
-
-    address: int  # of its values
-    linear: bytes
+    x_is_fp8: bool = False
+    map_size: int = 0  # of the expert map, or 0 if there is none
 
 
 class Operands(NamedTuple):
     """What a pipeline runs on: addresses, and structs of params.h."""
 
     x: int
+    x_scales: int
     ids: bytes
+    expert_map: bytes
     routing_weights: bytes
     up: Weights
     down: Weights

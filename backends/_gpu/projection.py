@@ -10,7 +10,17 @@ from moe_hal.backends._gpu.formats import FORMATS, DeviceFormat
 from moe_hal.backends._gpu.operands import Flat, ceil_div, unchanged
 from moe_hal.backends._gpu.program import Constants
 from moe_hal.backends._gpu.rows import activation_constants
-from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE, Activation, ExpertsCall, Framework, GroupedGemmCall, Linear, Tensor
+from moe_hal.plugin import (
+    FP8_BLOCK,
+    ITEM_SIZE,
+    Activation,
+    ExpertsCall,
+    Framework,
+    GroupedGemmCall,
+    Linear,
+    MaskedExpertsCall,
+    Tensor,
+)
 
 _AXES = ("EXPERT", "OUTPUT", "INPUT")
 _WHOLE_ROW = 1 << 20  # a group that no row outgrows. A power of two, so that it is whole stages of any GEMM
@@ -144,7 +154,7 @@ class Projection:
         )
 
 
-def _describe(fw: Framework, x: Tensor, linear: Linear, power_of_two_scales: bool) -> Projection:
+def _describe(fw: Framework, dtype: str, linear: Linear, power_of_two_scales: bool) -> Projection:
     def by_output(first: int, second: int, third: int) -> tuple[int, int, int]:
         return (first, second, third) if linear.layout == "out_in" else (first, third, second)
 
@@ -153,7 +163,7 @@ def _describe(fw: Framework, x: Tensor, linear: Linear, power_of_two_scales: boo
     per_output = format.output_scales is not None and len(parts[format.output_scales].shape) == 2
     group_size = (linear.group_size or linear.inputs) if format.group_scales else 0
     return Projection(
-        dtype=fw.dtype(x),
+        dtype=dtype,
         format=format,
         part_dtypes={name: fw.dtype(tensor) for name, tensor in parts.items()},
         bits=linear.format.bits or 8 * ITEM_SIZE[fw.dtype(linear.data)],
@@ -168,15 +178,15 @@ def _describe(fw: Framework, x: Tensor, linear: Linear, power_of_two_scales: boo
 
 
 def projection_of(call: GroupedGemmCall) -> Projection:
-    return _describe(call.fw, call.rows, call.linear, call.power_of_two_scales)
+    return _describe(call.fw, call.fw.dtype(call.rows), call.linear, call.power_of_two_scales)
 
 
-def projections_of(call: ExpertsCall) -> tuple[Projection, Projection]:
-    w = call.weights
-    up, down = (_describe(call.fw, call.x, linear, w.power_of_two_scales) for linear in w.linears)
+def projections_of(call: ExpertsCall | MaskedExpertsCall) -> tuple[Projection, Projection]:
+    w, weight_at = call.weights, call.weight_at if isinstance(call, ExpertsCall) else "output"
+    up, down = (_describe(call.fw, call.dtype, linear, w.power_of_two_scales) for linear in w.linears)
     return (
-        replace(up, activation=call.activation, interleaved=w.interleaved, weight_at=call.weight_at),
-        replace(down, weight_at=call.weight_at),
+        replace(up, activation=call.activation, interleaved=w.interleaved, weight_at=weight_at),
+        replace(down, weight_at=weight_at),
     )
 
 

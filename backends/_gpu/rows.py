@@ -41,9 +41,9 @@ def zero_unused_rows(gpu: Gpu, dtype: str, width: int, vector: int) -> RowKernel
 
 
 def unpermute(
-    gpu: Gpu, dtype: str, width: int, vector: int, top_k: int, weighted: bool, by_slot: bool = False
+    gpu: Gpu, dtype: str, width: int, vector: int, top_k: int, weighted: bool, by_slot: bool = False, map_size: int = 0
 ) -> RowKernel:
-    options = {"TOP_K": top_k, "WEIGHTED": weighted, "BY_SLOT": by_slot}
+    options = {"TOP_K": top_k, "WEIGHTED": weighted, "BY_SLOT": by_slot, "MAP_SIZE": map_size}
     return RowKernel(gpu, "unpermute.cu:unpermute", params.UNPERMUTE, dtype, width, vector, **options)
 
 
@@ -52,12 +52,12 @@ def swiglu(gpu: Gpu, dtype: str, width: int, vector: int, activation: Activation
     return RowKernel(gpu, "swiglu.cu:swiglu", params.SWIGLU, dtype, width, vector, **options)
 
 
-def quantize(gpu: Gpu, dtype: str, width: int, power_of_two: bool, weighted_copies: int = 0) -> RowKernel:
-    options = {"POWER_OF_TWO_SCALES": power_of_two, "WEIGHTED_COPIES": weighted_copies}
+def quantize(gpu: Gpu, dtype: str, width: int, power_of_two: bool, weighted_copies: int, masked: bool) -> RowKernel:
+    options = {"POWER_OF_TWO_SCALES": power_of_two, "WEIGHTED_COPIES": weighted_copies, "MASKED": masked}
     kernel = RowKernel(gpu, "quantize.cu:quantize", params.STAGE_INPUT, dtype, width, 16, **options)
     kernel.threads_per_row = ceil_div(width, FP8_BLOCK) * FP8_BLOCK // 16  # whole blocks, which shuffle
     return kernel
 
 
-def reorder(gpu: Gpu, dtype: str, width: int) -> RowKernel:
-    return RowKernel(gpu, "reorder.cu:reorder", params.STAGE_INPUT, dtype, width, 8)
+def reorder(gpu: Gpu, dtype: str, width: int, masked: bool) -> RowKernel:
+    return RowKernel(gpu, "reorder.cu:reorder", params.STAGE_INPUT, dtype, width, 8, MASKED=masked)

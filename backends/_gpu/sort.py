@@ -25,17 +25,19 @@ def schedule_bytes(rows: int, experts: int, tile_rows: int) -> int:
     return 16 * (1 + most_tiles(rows, experts, tile_rows))
 
 
-def _function(gpu: Gpu, name: str, experts: int) -> Function:
+def _function(gpu: Gpu, name: str, experts: int, map_size: int = 0) -> Function:
     threads = 512 if experts <= 512 else 256
-    return Function(gpu, f"sort.cu:{name}", params.SORT, {"EXPERTS": experts, "THREADS": threads}, Geometry(threads))
+    constants = {"EXPERTS": experts, "THREADS": threads, "MAP_SIZE": map_size}
+    return Function(gpu, f"sort.cu:{name}", params.SORT, constants, Geometry(threads))
 
 
 class Sort:
     """Each block counts all the slots for itself, unless they are so many that a launch for it costs less."""
 
-    def __init__(self, gpu: Gpu, experts: int, alignment: int = 1, tile_rows: int = 1) -> None:
+    def __init__(self, gpu: Gpu, experts: int, alignment: int = 1, tile_rows: int = 1, map_size: int = 0) -> None:
         self.experts, self.alignment, self.tile_rows = experts, alignment, tile_rows
-        self.functions = self.count, self.place = [_function(gpu, f"{n}_slots", experts) for n in ("count", "place")]
+        self.count, self.place = (_function(gpu, name, experts, map_size) for name in ("count_slots", "place_slots"))
+        self.functions = [self.count, self.place]
         self.threads = self.place.geometry.threads
 
     def _grid(self, slots: int) -> tuple[int, int]:
@@ -55,6 +57,7 @@ class Sort:
         *,
         block_counts: int,
         slot_of_row: int,
+        expert_map: bytes = b"",
         weights: bytes = b"",
         row_weights: int = 0,
         row_of: int = 0,
@@ -64,6 +67,7 @@ class Sort:
         (blocks, per_lane), recounts = self._grid(slots), slots <= _MAX_RECOUNTED
         argument = params.SORT.pack(
             ids=ids,
+            expert_map=expert_map,
             weights=weights,
             block_counts=0 if recounts else block_counts,
             row_of=row_of,
@@ -91,3 +95,14 @@ class ScheduleOffsets:
             ids=offsets, offsets=bounds, schedule=schedule, slots=rows, alignment=1, tile_rows=self.tile_rows
         )
         return self.function.handle, min(_MAX_BLOCKS, ceil_div(rows, 16 * self.tile_rows)), argument
+
+
+class ScheduleCounts:
+    """Schedules the live rows at the start of each expert's `capacity`."""
+
+    def __init__(self, gpu: Gpu, experts: int, capacity: int, tile_rows: int) -> None:
+        self.function, self.capacity, self.tile_rows = _function(gpu, "schedule_counts", experts), capacity, tile_rows
+
+    def launch(self, counts: bytes, *, schedule: int) -> Launch:
+        argument = params.SORT.pack(ids=counts, schedule=schedule, slots=self.capacity, tile_rows=self.tile_rows)
+        return self.function.handle, min(_MAX_BLOCKS, ceil_div(self.capacity, 16 * self.tile_rows)), argument

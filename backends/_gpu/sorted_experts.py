@@ -29,22 +29,24 @@ class _Layout(NamedTuple):
 
 class SortedPipeline:
     def __init__(self, engine: GemmEngine, problem: Problem) -> None:
-        gpu, up, down, tokens, top_k, _ = self.problem = problem
-        tier, item = engine.tier_of(up, tokens, top_k)[0], ITEM_SIZE[up.dtype]
+        gpu, up, down, tokens, top_k, x_stride, x_is_fp8, map_size = self.problem = problem
+        tier, item = engine.tier_of(up, tokens, top_k, map_size)[0], ITEM_SIZE[up.dtype]
         self.x_copies = top_k if up.preweighted else 1
         self.up = engine.plan(GemmProblem(gpu, up, tier, slots_per_input=top_k // self.x_copies))
         self.down = engine.plan(GemmProblem(gpu, down, tier, follows=self.up))
         assert self.up.tile_rows == self.down.tile_rows
-        self.staged = staged_input(self.up, top_k if up.preweighted else 0)
-        self.sort = Sort(gpu, up.experts, tile_rows=self.up.tile_rows)
+        self.staged = None if x_is_fp8 else staged_input(self.up, top_k if up.preweighted else 0)
+        self.sort = Sort(gpu, up.experts, tile_rows=self.up.tile_rows, map_size=map_size)
         self.vector, self.weigh_last = vector_width(item, up.inputs), up.weight_at == "output"
-        self.combine = rows.unpermute(gpu, up.dtype, up.inputs, self.vector, top_k, self.weigh_last, by_slot=True)
+        self.combine = rows.unpermute(
+            gpu, up.dtype, up.inputs, self.vector, top_k, self.weigh_last, by_slot=True, map_size=map_size
+        )
         self.functions: Sequence[Function] = [
             *([self.staged.kernel] if self.staged else []),
             *(*self.sort.functions, self.up.function, self.down.function, self.combine),
         ]
         self.y_row_bytes, (self.h_row_bytes, self.h_scale_bytes) = up.inputs * item, operand_bytes(down)
-        self.x_row_bytes = self.staged.row_bytes if self.staged else problem.x_stride * item
+        self.x_row_bytes = self.staged.row_bytes if self.staged else x_stride * (1 if x_is_fp8 else item)
         self._layout = functools.lru_cache(maxsize=8)(self._lay_out)
 
     def _lay_out(self, tokens: int) -> _Layout:
@@ -68,15 +70,16 @@ class SortedPipeline:
         return self._layout(tokens).size
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
-        x, ids, routing_weights, up, down, out, y = operands
+        x, x_scales, ids, expert_map, routing_weights, up, down, out, y = operands
         slots, layout = tokens * self.problem.top_k, self._layout(tokens)
         h, h_scales = y + layout.h_at, y + layout.h_scales_at
         early = out if layout.early_at is None else y + layout.early_at
-        schedule, counts, slot_of_row, row_weights, x_copy, x_scales = [early + at for at in layout.early]
+        schedule, counts, slot_of_row, row_weights, x_copy, copy_scales = [early + at for at in layout.early]
 
         launches = self.sort.launches(
             slots,
             ids,
+            expert_map=expert_map,
             block_counts=counts,
             slot_of_row=slot_of_row,
             weights=routing_weights,
@@ -91,11 +94,11 @@ class SortedPipeline:
                 x_stride=self.problem.x_stride,
                 weights=routing_weights,
                 out=x_copy,
-                scales=x_scales,
+                scales=copy_scales,
                 row_count=x_rows,
             )
             launches.append(self.staged.kernel.launch(x_rows, staging))
-            x = x_copy
+            x, x_scales = x_copy, copy_scales
         first = params.GEMM.pack(
             linear=up.linear,
             input=x,
@@ -120,6 +123,7 @@ class SortedPipeline:
             rows=y,
             row_stride=self.problem.up.inputs,
             indices=ids,
+            expert_map=expert_map,
             weights=routing_weights,
             out=out,
             index_limit=self.sort.experts,

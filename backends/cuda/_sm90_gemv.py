@@ -20,7 +20,7 @@ def _objection(gpu: Gpu, projection: Projection) -> str | None:
 
 
 def _plan(problem: GemvProblem) -> Gemv:
-    gpu, projection, _, slots, sums = problem
+    gpu, projection, *_, slots, sums = problem
     boxes = 4 if projection.first else 1
     strips, stage_k = ceil_div(projection.outputs, 64 * boxes), 128 // boxes
     # About a block for each SM, and between them just enough loads in flight: with more, some blocks fall behind.

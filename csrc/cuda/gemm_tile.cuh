@@ -67,7 +67,7 @@ template <int COUNT, int STRIDE> class OutputRows {
 
  public:
   INLINE OutputRows(const GemmParams& p, const Job& job, int first_token) : first_row(job.first_row + first_token) {
-    UNROLL for (int i = 0; SECOND && i < COUNT; i += 8) {
+    UNROLL for (int i = 0; WRITES_BY_SLOT && i < COUNT; i += 8) {
       const int token = first_token + (i + threadIdx.x % 8) * STRIDE;
       looked_up[i / 8] = output_row(p, job.first_row + min(token, job.rows - 1));
     }
@@ -75,7 +75,7 @@ template <int COUNT, int STRIDE> class OutputRows {
 
   // For a whole warp.
   INLINE int operator[](int i) const {
-    return SECOND ? __shfl_sync(ALL_LANES, looked_up[i / 8], i % 8, 8) : first_row + i * STRIDE;
+    return WRITES_BY_SLOT ? __shfl_sync(ALL_LANES, looked_up[i / 8], i % 8, 8) : first_row + i * STRIDE;
   }
 };
 

@@ -59,10 +59,20 @@ INLINE i64 index_at(const Indices& indices, i64 i) {
   return indices.item_size == 8 ? ((const i64*)indices.data)[i] : ((const int*)indices.data)[i];
 }
 
-// The index if it lies in [0, limit), else -1.
-INLINE int index_below(const Indices& indices, int limit, i64 i) {
-  const i64 value = index_at(indices, i);
-  return u64(value) < u64(limit) ? int(value) : -1;
+// An id as an index into the experts that are here, which is to be checked. A MAP_SIZE of 0 means that there is no map.
+template <int MAP_SIZE> INLINE i64 local_id(const Indices& map, i64 id) {
+  if constexpr (MAP_SIZE == 0) return id;
+  else return u64(id) < MAP_SIZE ? index_at(map, id) : -1;
+}
+
+// A slot's expert, or -1 if the slot is skipped.
+template <int MAP_SIZE> INLINE int expert_of(const Indices& ids, const Indices& map, int experts, i64 slot) {
+  const i64 id = local_id<MAP_SIZE>(map, index_at(ids, slot));
+  return u64(id) < u64(experts) ? int(id) : -1;
+}
+
+INLINE int live_rows(const Indices& counts, int expert, int capacity) {
+  return min(max(index_at(counts, expert), 0ll), i64(capacity));
 }
 
 INLINE float float_at(const Floats& floats, i64 i) {

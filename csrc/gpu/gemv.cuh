@@ -4,7 +4,7 @@
 // slots as one long dot product, which folds the combine into the down projection. That launch starts as the
 // first one drains, and has loaded its first weights before its input is ready.
 //
-// Config: TOP_K, THREADS.
+// Config: TOP_K, THREADS, MAP_SIZE (see local_id).
 #pragma once
 #include "linear.cuh"
 
@@ -20,7 +20,7 @@ INLINE void read_slots(const GemvParams& p, Slot (&slots)[SLOTS]) {
     const int slot = blockIdx.y * SLOTS + k;
     const bool weighted = FIRST ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
     const float weight = weighted ? float_at(p.routing_weights, slot) : 1.0f;
-    const int expert = index_below(p.ids, EXPERTS, slot);
+    const int expert = expert_of<MAP_SIZE>(p.ids, p.expert_map, EXPERTS, slot);
     slots[k] = {expert, expert < 0 ? 0.0f : weight};
   }
   __syncthreads();

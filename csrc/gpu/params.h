@@ -23,7 +23,8 @@ struct RouteParams {
 
 // Outputs that are null are not written.
 struct SortParams {
-  struct Indices ids;     // [slots]; for schedule_offsets, the offsets
+  struct Indices ids;     // [slots]; for schedule_offsets the offsets, and for schedule_counts the counts
+  struct Indices expert_map;
   struct Floats weights;  // [slots]
   int* block_counts;      // [blocks, EXPERTS], from count_slots, if that ran
   int* row_of;            // [slots], -1 where skipped
@@ -31,7 +32,7 @@ struct SortParams {
   float* row_weights;
   int* offsets;           // [EXPERTS + 1]
   struct Schedule* schedule;
-  int slots;              // for schedule_offsets, the rows
+  int slots;              // for schedule_offsets the rows, and for schedule_counts the capacity
   int slots_per_warp;     // a multiple of 32
   int alignment, tile_rows;
 };
@@ -57,6 +58,7 @@ struct UnpermuteParams {
   const T* rows;
   long long row_stride;
   struct Indices indices;  // each slot's row, or with BY_SLOT its expert
+  struct Indices expert_map;
   struct Floats weights;
   T* out;
   int index_limit;  // a slot whose index is not below it is skipped
@@ -71,7 +73,10 @@ struct StageInputParams {
   struct Floats weights;
   char* out;
   float* scales;  // [rows, ceil(WIDTH / 128)]
-  long long row_count;
+  long long row_count;    // that the grid covers
+  struct Indices counts;  // with MASKED: each expert has `capacity` rows, of which the first so many are live,
+  int capacity;           // and the grid covers `rows_at_once` of them
+  int rows_at_once;
 };
 
 // A stack of expert matrices. linear.cuh says what each kind of scale multiplies.
@@ -87,7 +92,7 @@ struct GemvParams {
   struct Linear linear;
   const T* input;  // [tokens, INPUTS] in the first launch, and [slots, INPUTS] in the second
   long long input_stride;
-  struct Indices ids;
+  struct Indices ids, expert_map;
   struct Floats routing_weights;
   T* output;  // [slots, CHANNELS] in the first launch, and [tokens, CHANNELS] in the second
 };

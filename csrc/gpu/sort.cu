@@ -1,5 +1,5 @@
 // A stable counting sort of routing slots by expert, and the GEMM schedule that follows from it.
-// Config: EXPERTS (at most 1,024), THREADS.
+// Config: EXPERTS (at most 1,024), THREADS, MAP_SIZE (see local_id).
 #include "schedule.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -46,7 +46,7 @@ template <class Visit> INLINE void for_each_slot(const Params& p, Visit visit) {
   const int first = (blockIdx.x * WARPS + threadIdx.x / 32) * p.slots_per_warp;
   for (int base = first; base < min(first + p.slots_per_warp, p.slots); base += 32) {
     const int slot = base + threadIdx.x % 32;
-    visit(slot, slot < p.slots ? index_below(p.ids, EXPERTS, slot) : -1);
+    visit(slot, slot < p.slots ? expert_of<MAP_SIZE>(p.ids, p.expert_map, EXPERTS, slot) : -1);
   }
 }
 
@@ -60,6 +60,7 @@ INLINE void count_run(const Params& p, int first, int end, int* counts) {
     } else {
       UNROLL for (int i = 0; i < BATCH; ++i) ids[i] = ((const i64*)p.ids.data)[min(base + i * THREADS, end - 1)];
     }
+    UNROLL for (int i = 0; i < BATCH; ++i) ids[i] = local_id<MAP_SIZE>(p.expert_map, ids[i]);
     UNROLL for (int i = 0; i < BATCH; ++i)
       if (base + i * THREADS < end && u64(ids[i]) < EXPERTS) atomicAdd(&counts[ids[i]], 1);
   }
@@ -147,6 +148,30 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Param
   });
 }
 
+// For the experts that a thread owns.
+INLINE void schedule_runs(const Params& p, const int (&first_row)[OWNED], const int (&rows)[OWNED]) {
+  Position owned = {}, total;
+  UNROLL for (int i = 0; i < OWNED; ++i) owned.tile += ceil_div(rows[i], p.tile_rows);
+  int tile = positions_before(owned, total).tile;
+  UNROLL for (int i = 0; i < OWNED; ++i) {
+    schedule_expert(p.schedule, threadIdx.x * OWNED + i, first_row[i], rows[i], tile, p.tile_rows);
+    tile += ceil_div(rows[i], p.tile_rows);
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) start_schedule(p.schedule, total.tile);
+}
+
+// Schedules the live rows at the start of each expert's capacity.
+extern "C" __global__ __launch_bounds__(THREADS) void schedule_counts(const Params p) {
+  follow_previous_kernel();
+  int first_row[OWNED], rows[OWNED];
+  UNROLL for (int i = 0; i < OWNED; ++i) {
+    const int expert = threadIdx.x * OWNED + i;
+    first_row[i] = min(expert, EXPERTS) * p.slots;
+    rows[i] = expert < EXPERTS ? live_rows(p.ids, expert, p.slots) : 0;
+  }
+  schedule_runs(p, first_row, rows);
+}
+
 // Schedules rows that are already grouped. The caller's offsets are clamped and made monotonic, and
 // `offsets` receives the first and the last of them.
 extern "C" __global__ __launch_bounds__(THREADS) void schedule_offsets(const Params p) {
@@ -159,16 +184,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void schedule_offsets(const Par
   i64 last;
   const int earlier = scan_block(bound[OWNED], last, [](i64 a, i64 b) { return max(a, b); });
 
-  Position owned = {}, total;
-  UNROLL for (int i = 0; i <= OWNED; ++i) bound[i] = max(bound[i], earlier);
-  UNROLL for (int i = 0; i < OWNED; ++i) owned.tile += ceil_div(bound[i + 1] - bound[i], p.tile_rows);
-  int tile = positions_before(owned, total).tile;
+  int first_row[OWNED], rows[OWNED];
   UNROLL for (int i = 0; i < OWNED; ++i) {
-    schedule_expert(p.schedule, threadIdx.x * OWNED + i, bound[i], bound[i + 1] - bound[i], tile, p.tile_rows);
-    tile += ceil_div(bound[i + 1] - bound[i], p.tile_rows);
+    first_row[i] = max(bound[i], earlier);
+    rows[i] = max(bound[i + 1], earlier) - first_row[i];
   }
+  schedule_runs(p, first_row, rows);
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    start_schedule(p.schedule, total.tile);
     p.offsets[0] = bound[0];
     p.offsets[1] = last;
   }

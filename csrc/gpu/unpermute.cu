@@ -1,4 +1,4 @@
-// Sums each token's rows in slot order. Config: TOP_K, WEIGHTED, BY_SLOT (the rows are in slot order).
+// Sums each token's rows in slot order. Config: TOP_K, WEIGHTED, MAP_SIZE, BY_SLOT (the rows are in slot order).
 #include "rows.cuh"
 
 using Params = UnpermuteParams;
@@ -7,7 +7,7 @@ constexpr int BATCH = ceil_div(TOP_K, ceil_div(TOP_K, 10));  // rows in flight p
 
 // Negative for a skipped slot.
 INLINE int row_of(const Params& p, i64 slot) {
-  const int index = index_below(p.indices, p.index_limit, slot);
+  const int index = expert_of<MAP_SIZE>(p.indices, p.expert_map, p.index_limit, slot);
   return BY_SLOT && index >= 0 ? int(slot) : index;
 }
 

@@ -201,6 +201,23 @@ def _preweighted(tokens):
     return run
 
 
+def _masked(format, capacity, fp8_x=False):
+    def run(fw):
+        x = blank(fw, "float8_e4m3fn" if fp8_x else FORMATS[format].dtype, SMALL.experts, capacity, SMALL.hidden)
+        x = (x, blank(fw, "float32", SMALL.experts, capacity, SMALL.hidden // 128)) if fp8_x else x
+        return mh.masked_experts(x, blank(fw, "int32", SMALL.experts), blank_weights(fw, SMALL, format), backend="cuda")
+
+    return run
+
+
+def _mapped(tokens):
+    def run(fw):
+        weights, expert_map = blank_weights(fw, SMALL, "bf16"), blank(fw, "int32", 4 * SMALL.experts)
+        return mh.experts(*blank_batch(fw, SMALL, "bf16", tokens), weights, expert_map=expert_map, backend="cuda")
+
+    return run
+
+
 NOAUX_TC = mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True, scale=2.5)
 # Each takes a framework and calls one op. Odd widths rule out vector loads.
 OTHER_OPS = {
@@ -223,6 +240,9 @@ OTHER_OPS = {
     "grouped_gemm-int8": _grouped_gemm("int8", "in_out"),
     "grouped_gemm-mxfp4": _grouped_gemm("mxfp4", "out_in"),
     "grouped_gemm-odd": _grouped_gemm("fp16", "in_out", outputs=5),
+    "masked_experts-mxfp4": _masked("mxfp4", 16),
+    "expert_map": _mapped(tokens=30),
+    "expert_map-gemv": _mapped(tokens=1),
     "swiglu": _swiglu("bfloat16", 64),
     "swiglu-interleaved": _swiglu("float16", 64, activation="clamped_silu", interleaved=True),
     "swiglu-no-gate": _swiglu("bfloat16", 64, activation="relu2"),
@@ -232,6 +252,8 @@ OTHER_OPS = {
     "unpermute-odd": _unpermute("float32", 7, weighted=False),
 }
 HOPPER_OPS = {
+    "masked_experts-fp8": _masked("fp8", 16),
+    "masked_experts-fp8-rows": _masked("fp8", 256, fp8_x=True),
     "experts-fp8-preweighted": _preweighted(tokens=300),
     "experts-fp8-preweighted-gemv": _preweighted(tokens=1),
     "grouped_gemm-fp8": _grouped_gemm("fp8", "out_in", power_of_two_scales=True),

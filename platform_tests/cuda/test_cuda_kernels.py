@@ -140,6 +140,27 @@ def test_sm_80_rounds_to_fp8_as_the_instruction_does(gpu, request):
     assert np.isnan(rounded[-1]).all()
 
 
+@pytest.mark.parametrize("kind", ["dense", "fp8_block", "int8", "mxfp4"])
+@pytest.mark.parametrize("capacity", [24, 300])
+def test_masked_experts_gives_the_bits_of_experts(gpu, capacity, kind):
+    weights, rng = weights_of(gpu, kind, sizes=(640, 384)), np.random.default_rng(capacity)
+    counts = np.array([0, capacity, *rng.integers(0, capacity, 14)])
+    live = np.arange(capacity) < counts[:, None]
+    x = np.where(live[..., None], rng.normal(size=(16, capacity, 640)), np.nan)
+    y = mh.masked_experts(gpu.tensor(x, "bfloat16"), gpu.tensor(counts, "int32"), weights, backend="cuda")
+    routing = gpu.tensor(np.ones((counts.sum(), 1)), "float32"), gpu.tensor(np.nonzero(live)[0][:, None], "int32")
+    assert_same_bits(to_numpy(y)[live], mh.experts(gpu.tensor(x[live], "bfloat16"), routing, weights, backend="cuda"))
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 3500])
+def test_a_map_gives_the_bits_of_local_ids(gpu, tokens):
+    weights, rng = weights_of(gpu, "dense"), np.random.default_rng(tokens)
+    x, (factors, _) = batch(gpu, tokens, weights, 4)
+    table, ids = np.append(rng.permutation(24) - 4, -1), rng.integers(0, 25, (tokens, 4))  # 24 is outside the map
+    mapped = mh.experts(x, (factors, gpu.tensor(ids, "int32")), weights, expert_map=gpu.tensor(table[:24], "int64"))
+    assert_same_bits(mapped, mh.experts(x, (factors, gpu.tensor(table[ids], "int32")), weights))
+
+
 def in_parts(size, x, routing, weights, **options):
     parts = [slice(first, first + size) for first in range(0, x.shape[0], size)]
     return [mh.experts(x[part], [t[part] for t in routing], weights, **options) for part in parts]
