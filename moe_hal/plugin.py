@@ -35,7 +35,9 @@ from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
 from moe_hal._frameworks.writes import spread
 from moe_hal._kit.cache import cached_build
 from moe_hal._kit.primitives import experts_from_primitives
-from moe_hal._kit.routing import route_by, router_objection
+from moe_hal._kit.routing import route_by, router_logits, router_objection
+from moe_hal._kit.saving import refuse_save_pretrained
+from moe_hal._kit.tiles import in_equal_tiles
 from moe_hal._kit.vendor import (
     aligned,
     dtype_objection,
@@ -95,13 +97,16 @@ __all__ = [
     "hardware_of",
     "hold_weights",
     "host_bounds",
+    "in_equal_tiles",
     "in_range",
     "join_chunks",
     "lead_tensor",
     "make_finite",
     "platform_of",
+    "refuse_save_pretrained",
     "round_rows_to_fp8",
     "route_by",
+    "router_logits",
     "router_objection",
     "run_call",
     "run_primitive",

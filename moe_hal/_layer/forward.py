@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_hal._base.limits import MAX_ROWS
@@ -12,47 +11,19 @@ from moe_hal._base.validate import check_size
 from moe_hal._contract import ExpertWeights, RouterConfig, Routing, logits_of
 from moe_hal._contract.logits import router_operand
 from moe_hal._contract.parallel import InStep, takes_capacity
-from moe_hal._dispatch.platform import platform_of
 from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import CPU, INDICES, Framework, Tensor
 from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.quirks import add, reshaped
 from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
+from moe_hal._kit.tiles import in_equal_tiles
 from moe_hal._ops import experts, grouped_gemm, route
 from moe_hal._warmup import token_counts, warmup
 
 # Routing over a single expert gives the sigmoid gate and the shared expert's id in one kernel.
 _SHARED_GATE = RouterConfig(1, "sigmoid")
-_CUDA_TILE = 64
-# Each tile's small result lands among large temporaries, and keeps the host's allocator from reusing their room.
-_TILES_IN_A_RUN = 64
 _LARGEST_ID = {"int8": 127, "uint8": 255, "int16": 32767} | dict.fromkeys(INDICES, 2**31 - 1)
-
-
-def _in_equal_tiles(fw: Framework, compute: Callable[..., Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
-    """Frameworks pick a GEMM kernel by shape, so a token's bits stay put only if every call has the same one.
-
-    Tensor cores treat all rows of a tile alike. A CPU's vector loops do not, so there a tile is one token.
-    """
-    rows: Tensor = inputs[0]
-    is_cuda = fw.is_cuda(rows) if isinstance(fw, Tracer) else platform_of(rows).is_cuda()
-    height, tokens = _CUDA_TILE if is_cuda else 1, rows.shape[0]
-
-    def tile(tensor: Tensor, start: int) -> Tensor:
-        spare = start + height - tokens
-        padding = [fw.zeros((spare, tensor.shape[1]), fw.dtype(tensor), tensor)] if spare > 0 else []
-        return fw.clone(fw.concat([tensor[start : start + height], *padding]))
-
-    def joined(parts: list[Sequence[Tensor]]) -> list[Tensor]:
-        return [fw.concat([part[index] for part in parts]) for index in range(len(parts[0]))]
-
-    def run_of_tiles(first: int) -> Sequence[Tensor]:
-        starts = range(first, min(first + _TILES_IN_A_RUN * height, tokens), height)
-        return joined([compute(*[None if t is None else tile(t, start) for t in inputs]) for start in starts])
-
-    runs = [run_of_tiles(first) for first in range(0, tokens, _TILES_IN_A_RUN * height)]
-    return [tensor[:tokens] for tensor in (runs[0] if len(runs) == 1 else joined(runs))]
 
 
 def _look_up(fw: Framework, table: Tensor, token_ids: Tensor | None, x: Tensor) -> Tensor:
@@ -161,7 +132,7 @@ class LayerForward:
             return choose(rows, replay_ids)
         check_all_stored({"x": rows, "the layer's weight": weight, "replay_ids": replay_ids})
         weight = router_operand(fw, rows, weight)
-        return Routing(*_in_equal_tiles(fw, choose, rows, replay_ids))
+        return Routing(*in_equal_tiles(choose, rows, replay_ids))
 
     def _route_shared(self, fw: Framework, rows: Tensor) -> Routing:
         if self.shared_gate is not None:
@@ -208,7 +179,7 @@ class LayerForward:
             def product(tile: Tensor) -> list[Tensor]:
                 return [fw.cast(self._logits(fw, tile, operand, bias), dtype)]
 
-        return (_in_equal_tiles(fw, product, rows) if in_tiles else product(rows))[0]
+        return (in_equal_tiles(product, rows) if in_tiles else product(rows))[0]
 
     def route(self, x: Tensor, *, replay_ids: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
         """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""

@@ -11,6 +11,10 @@ from moe_hal._frameworks import FLOATS, Tensor, framework_of
 from moe_hal._layer import MoELayer
 from moe_hal._layer.forward import LayerForward
 
+UNSAVABLE = (
+    "a moe_hal MoE module has taken the place of a block, and its tensors have other names; "
+    "use `accelerate` of moe_hal.integrations.transformers or .paddleformers, which keeps them"
+)
 _OPTIONS = ("config", "weight_at", "batch_invariant", "parallel", "backend")
 _LATENT = ("to_latent", "from_latent", "to_latent_bias", "from_latent_bias")
 _TENSORS = ("router_weight", "logit_bias", "selection_bias", "shared_gate", "token_experts", *_LATENT)

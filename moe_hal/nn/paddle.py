@@ -9,8 +9,9 @@ import paddle
 
 from moe_hal._frameworks import Tensor
 from moe_hal._frameworks.paddle_adapter import ADAPTER
+from moe_hal._kit.saving import refuse_save_pretrained
 from moe_hal._layer import MoELayer
-from moe_hal.nn._base import ModuleBase
+from moe_hal.nn._base import UNSAVABLE, ModuleBase
 
 __all__ = ["MoE"]
 
@@ -45,6 +46,10 @@ class MoE(ModuleBase, paddle.nn.Layer):  # type: ignore[misc]
         parameter = paddle.base.framework.EagerParamBase(tensor.shape, tensor.dtype, trainable=False)
         tensor._share_underline_tensor_to(parameter)
         self.add_parameter(name, parameter)
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_save_pretrained(UNSAVABLE)
+        return super()._state_dict_impl(*args, **kwargs)
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         buffers = {id(buffer) for buffer in self._buffers.values()}

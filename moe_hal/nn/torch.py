@@ -9,8 +9,9 @@ import torch
 
 import moe_hal._dispatch.torch_ops  # noqa: F401  (a saved graph can be loaded only once its ops are registered)
 from moe_hal._frameworks import Tensor
+from moe_hal._kit.saving import refuse_save_pretrained
 from moe_hal._layer import MoELayer
-from moe_hal.nn._base import ModuleBase
+from moe_hal.nn._base import UNSAVABLE, ModuleBase
 
 __all__ = ["MoE"]
 
@@ -30,6 +31,10 @@ class MoE(ModuleBase, torch.nn.Module):  # type: ignore[misc]
             self.register_buffer(name, tensor)
         else:
             self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        refuse_save_pretrained(UNSAVABLE)
+        super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._check_state(state_dict, prefix)  # Paddle refuses another dtype by itself, but PyTorch casts
