@@ -16,7 +16,7 @@ FORBIDDEN = {
     "Imports go one way": ("moe_hal/_dispatch/first_use.py", "moe_hal.testing"),
     "Backends import only moe_hal.plugin": ("backends/cpu/_kernels.py", "moe_hal._contract"),
     "Backends share only backends/_gpu": ("backends/dcu/__init__.py", "moe_hal.backends.cuda"),
-    "Integrations use only public names": ("moe_hal/integrations/transformers.py", "moe_hal._ops"),
+    "Integrations use only public names": ("moe_hal/integrations/transformers/_hook.py", "moe_hal._ops"),
 }
 
 

@@ -19,7 +19,7 @@ def fused_calls(monkeypatch):
         calls.append(weights)
         return mh.experts(x, routing, weights)
 
-    monkeypatch.setattr(integration, "experts", spy)
+    monkeypatch.setattr(integration._hook, "experts", spy)
     return calls
 
 
