@@ -119,6 +119,14 @@ def transformers(session: nox.Session) -> None:
     pytest(session, *files, "-m", "not download")
 
 
+@without_accelerator
+def paddleformers(session: nox.Session) -> None:
+    """Run `accelerate` on the real PaddleFormers, without the packages that only its trainers use."""
+    install(session, *group("test", "paddleformers"))
+    session.install("--no-compile", "--no-deps", "paddleformers==1.2.0")
+    pytest(session, "platform_tests/paddleformers/check_paddleformers.py")
+
+
 @nox.session(name="paddle-gpu")
 def paddle_gpu(session: nox.Session) -> None:
     """Run the Paddle tests on PyPI's paddlepaddle-gpu (3 GB). It needs no GPU, and uses one if it can."""

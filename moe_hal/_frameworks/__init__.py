@@ -38,7 +38,7 @@ def framework_named(name: str) -> Framework:
 
 
 def installed_frameworks() -> list[str]:
-    return [name for name in FRAMEWORKS if name in sys.modules or importlib.util.find_spec(name)]
+    return [name for name in FRAMEWORKS if sys.modules.get(name) or importlib.util.find_spec(name)]
 
 
 def framework_of(tensor: Tensor, argument: str = "tensor") -> Framework:
@@ -47,6 +47,7 @@ def framework_of(tensor: Tensor, argument: str = "tensor") -> Framework:
     if known is not None:
         return known
     for name in FRAMEWORKS:
-        if (name == "numpy" or name in sys.modules) and isinstance(tensor, framework_named(name).tensor_type):
+        # A program hides a package by setting its entry to None, as Paddle's libraries do with PyTorch.
+        if (name == "numpy" or sys.modules.get(name)) and isinstance(tensor, framework_named(name).tensor_type):
             return _by_type.setdefault(type(tensor), framework_named(name))
     raise TypeError(f"{argument} is a {type(tensor).__name__}; expected a NumPy, Paddle or PyTorch tensor")

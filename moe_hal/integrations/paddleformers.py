@@ -117,7 +117,8 @@ class _Forward:
         y = experts(x, route(logits, self._config, bias=bias, backend=backend), routed, backend=backend)
         if shared is not None:
             column = logits[:, :1]
-            y = y + experts(x, (paddle.ones_like(column), paddle.zeros_like(column, "int32")), shared, backend=backend)
+            z = experts(x, (paddle.ones_like(column), paddle.zeros_like(column, "int32")), shared, backend=backend)
+            y = y.astype("float32") + z.astype("float32")
         y = y.astype(hidden_states.dtype).reshape(hidden_states.shape)
         return y if self._is_glm else (y, logits)
 

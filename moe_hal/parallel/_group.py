@@ -123,7 +123,7 @@ def wrap_group(group: Any, framework: str | None) -> Group:
     """The wrapper for `group`, where None is the default group of the framework that has one."""
     if framework is not None:
         check_choice("framework", framework, _DISTRIBUTED)
-    names = [name for name in _DISTRIBUTED if framework in (None, name) and name in sys.modules]
+    names = [name for name in _DISTRIBUTED if framework in (None, name) and sys.modules.get(name)]
     modules = [importlib.import_module(f"{__package__}._{name}_group") for name in names]
     found: list[Group] = [wrapped for module in modules if (wrapped := module.wrap(group)) is not None]
     if len(found) > 1:

@@ -39,11 +39,12 @@ class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-sys.modules["torch"] = None
+sys.modules["torch"] = None  # as PaddleFormers' own programs do
 sys.meta_path.insert(0, Mocks())
 
 SIZES = dict(hidden_size=32, intermediate_size=48, moe_intermediate_size=24, num_hidden_layers=2, vocab_size=50)
 SIZES |= dict(num_attention_heads=2, num_key_value_heads=2, head_dim=16, num_experts_per_tok=3, pad_token_id=0)
+SIZES |= dict(fuse_rms_norm=False)  # Paddle has that kernel only for GPUs
 GLM = dict(n_routed_experts=16, first_k_dense_replace=1, n_shared_experts=2, num_nextn_predict_layers=0)
 FAMILIES = {
     "qwen3_moe": ("Qwen3Moe", dict(num_experts=16, norm_topk_prob=True)),
