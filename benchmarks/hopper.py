@@ -38,8 +38,7 @@ from gpu_formats import activation_rows, format_rows, masked_rows, scoring_rows
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
 from moe_hal._dispatch.dispatcher import DISPATCHER
-from moe_hal.backends._gpu import experts as gpu_experts
-from moe_hal.backends._gpu import program
+from moe_hal.backends._gpu import pipeline, program
 from moe_hal.testing import assert_routing
 
 MODELS = ("qwen3-30b", "ernie-4.5-21b", "glm-4.5-air", "deepseek-v3-tp8", "mixtral-8x7b")
@@ -147,7 +146,7 @@ def host_rows() -> Iterator[Row]:
                 DISPATCHER.reset()
                 row[state] = host_seconds(layer)
         row["host_us"] = host_us(layer)
-        row["repacking_us"] = host_us(lambda layer=layer: (gpu_experts._remembered.cache_clear(), layer()))
+        row["repacking_us"] = host_us(lambda layer=layer: (pipeline.remembered.cache_clear(), layer()))
         yield {**row, "add_us": host_us(lambda: small.add_(1))}
 
 

@@ -6,44 +6,23 @@ import functools
 import operator
 from collections.abc import Callable
 
-from moe_hal.backends._gpu import gemv
 from moe_hal.backends._gpu.declare import gpu_kernel
-from moe_hal.backends._gpu.formats import FORMATS
-from moe_hal.backends._gpu.gemm import GemmEngine, operand_bytes
+from moe_hal.backends._gpu.gemm import operand_bytes
 from moe_hal.backends._gpu.operands import (
     Flat,
     Rows,
     can_write,
-    ceil_div,
     most_gathered_rows,
     overlap,
     side_of,
     unchanged,
 )
-from moe_hal.backends._gpu.pipeline import Operands, Pipeline, Problem
+from moe_hal.backends._gpu.pipeline import Batch, ExpertsEngine, Operands, Pipeline, Problem, even_chunks, remembered
 from moe_hal.backends._gpu.program import load
-from moe_hal.backends._gpu.projection import Projection, projections_of
+from moe_hal.backends._gpu.projection import projections_of
 from moe_hal.backends._gpu.runtime import Gpu, Launch, Runtime
-from moe_hal.backends._gpu.sorted_experts import SortedPipeline
 from moe_hal.backends._gpu.weights import WeightsReader, objection_to_fp8_rows
 from moe_hal.plugin import ITEM_SIZE, ExpertsCall, Kernel, Runner, Tensor
-
-# Each chunk reads the weights again, so the cap is generous: DeepSeek-V3 takes 14,000 tokens at once.
-MAX_SCRATCH_BYTES = 2 << 30
-
-
-def _chunks(pipeline: Pipeline, tokens: int) -> tuple[int, int]:
-    """The largest even cut of a batch whose scratch fits the cap, and the bytes that its chunks need."""
-    size = tokens
-    while (needed := pipeline.scratch_bytes(size)) > MAX_SCRATCH_BYTES and size > 1:
-        size = ceil_div(size, ceil_div(needed, MAX_SCRATCH_BYTES))
-    return size, max(needed, pipeline.scratch_bytes(tokens % size)) if tokens % size else needed
-
-
-@functools.lru_cache(maxsize=4096)
-def _remembered(launches_at: Callable[..., list[Launch]], *counts_and_addresses: int) -> list[Launch]:
-    """Launches hold nothing but these, and a framework's allocator hands a serving loop the same addresses again."""
-    return launches_at(*counts_and_addresses)
 
 
 def _map_size(call: ExpertsCall) -> int:
@@ -53,18 +32,18 @@ def _map_size(call: ExpertsCall) -> int:
 def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -> Runner:
     fw, device, (up, down), top_k = call.fw, call.fw.device(call.x), projections_of(call), call.ids.shape[1]
     source = Rows(fw, call.x, must_align=up.objection_to_vectors() is None, gathered=True)
-    slots, factors, weights = Flat(fw, call.ids), Flat(fw, call.routing_weights), WeightsReader(call)
+    slots, factors = Flat(fw, call.ids), Flat(fw, call.routing_weights)
+    weights = WeightsReader(fw, (up, down), weights=call.weights)
     x_is_fp8, mapping = call.x_scale is not None, Flat(fw, call.expert_map)
     pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride, x_is_fp8, _map_size(call)))
     load(gpu, pipeline.functions)
-    chunks = functools.lru_cache(maxsize=1024)(functools.partial(_chunks, pipeline))
+    chunks = functools.lru_cache(maxsize=1024)(functools.partial(even_chunks, pipeline.scratch_bytes))
 
-    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of}
-    readers |= dict(zip(weights.paths, weights.readers, strict=True))
+    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of, **weights.readers}
     optional = {"x_scale": Flat(fw, call.x_scale).of, "expert_map": mapping.of}
     optional = {name: of for name, of in optional.items() if getattr(call, name) is not None}
     readers |= optional
-    out_row_bytes, scale_row_bytes, parts = up.inputs * ITEM_SIZE[up.dtype], operand_bytes(up)[1], len(weights.paths)
+    out_row_bytes, scale_row_bytes, parts = up.inputs * ITEM_SIZE[up.dtype], operand_bytes(up)[1], len(weights.readers)
 
     def launches_at(tokens: int, out: int, scratch: int, x: int, ids: int, factor: int, *rest: int) -> list[Launch]:
         launches, size, (up_weights, down_weights) = [], chunks(tokens)[0], weights.at(*rest[:parts])
@@ -95,42 +74,23 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
             tensors = tuple(of(tensor) for of, tensor in zip(readers.values(), tensors, strict=True))
         tokens = x.shape[0]
         out, scratch = call.out if writes_out else new_out(tokens, x), new_scratch(chunks(tokens)[1], x)
-        launches = _remembered(launches_at, tokens, pointer(out), pointer(scratch), *map(pointer, tensors))
+        launches = remembered(launches_at, tokens, pointer(out), pointer(scratch), *map(pointer, tensors))
         enqueue(gpu, fw.stream(device), launches)
         return out
 
     return run
 
 
-def gemv_kernel(runtime: Runtime, engine_for: Callable[[Projection], gemv.GemvEngine]) -> Kernel:
-    def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
-        if call.batch_invariant:
-            return "it sums in another order than the kernels for larger batches"
-        up, down = (
-            gemv.sorting_is_faster(projection, *call.ids.shape, _map_size(call))
-            or engine_for(projection).objection(gpu, projection)
-            for projection in projections_of(call)
-        )
-        return up or down
-
-    def token_range(call: ExpertsCall) -> range:
-        tokens = call.x.shape[0]
-        return range(tokens, tokens + 1) if tokens <= gemv.MAX_TOKENS else side_of(gemv.MAX_TOKENS, tokens)
-
-    prepare = functools.partial(_prepare, functools.partial(gemv.GemvPipeline, engine_for))
-    return gpu_kernel(runtime, "experts", "gemv", prepare, objection, token_range, tuple(FORMATS), ("expert_map",))
-
-
-def sorted_kernel(runtime: Runtime, engine: GemmEngine) -> Kernel:
+def kernel(runtime: Runtime, engine: ExpertsEngine) -> Kernel:
     def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
         up, down = projections_of(call)
-        return objection_to_fp8_rows(call, up) or engine.objection_to(gpu, up, down)
+        batch = Batch(*call.ids.shape, call.batch_invariant, _map_size(call))
+        return objection_to_fp8_rows(call, up) or engine.objection(gpu, up, down, batch)
 
     def token_range(call: ExpertsCall) -> range:
         in_reach = side_of(most_gathered_rows(call.fw, call.x), call.x.shape[0])
-        return overlap(in_reach, engine.tier_of(projections_of(call)[0], *call.ids.shape, _map_size(call))[1])
+        batch = Batch(*call.ids.shape, call.batch_invariant, _map_size(call))
+        return overlap(in_reach, engine.token_range(projections_of(call)[0], batch))
 
-    prepare = functools.partial(_prepare, functools.partial(SortedPipeline, engine))
-    return gpu_kernel(
-        runtime, "experts", engine.name, prepare, objection, token_range, engine.formats, ("fp8_x", "expert_map")
-    )
+    prepare = functools.partial(_prepare, engine.plan)
+    return gpu_kernel(runtime, "experts", engine.name, prepare, objection, token_range, engine.formats, engine.extras)

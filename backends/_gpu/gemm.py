@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_hal.backends._gpu import params, rows
 from moe_hal.backends._gpu.formats import WITHOUT_FP8
-from moe_hal.backends._gpu.operands import ANY_COUNT, ceil_div
+from moe_hal.backends._gpu.operands import ceil_div, tier_among
 from moe_hal.backends._gpu.program import Constants, Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
 from moe_hal.backends._gpu.sort import most_tiles, too_many_experts
+from moe_hal.backends._gpu.weights import Weights
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 
@@ -42,9 +42,9 @@ class Gemm:
         self.function, self.tile_rows = function, tile_rows
         self.weight_tiles = ceil_div(self.projection.outputs, tile_outputs)
 
-    def launch(self, count: int, argument: bytes, *, weights: int, input: int, input_row_bytes: int) -> Launch:
+    def launch(self, count: int, argument: bytes, *, weights: Weights, input: int, input_row_bytes: int) -> Launch:
         """For up to `count` sorted rows. `argument` is a `GemmParams`, and the keywords repeat some of its fields."""
-        jobs = most_tiles(count, self.projection.experts, self.tile_rows) * self.weight_tiles
+        jobs = most_tiles(count, self.projection.all_experts, self.tile_rows) * self.weight_tiles
         return self.function.handle, jobs, argument
 
 
@@ -91,14 +91,13 @@ class GemmEngine:
     plan: Callable[[GemmProblem], Gemm]
 
     def objection_to(self, gpu: Gpu, *projections: Projection) -> str | None:
-        reasons = (too_many_experts(one.experts) or self.objection(gpu, one) for one in projections)
+        reasons = (too_many_experts(one.all_experts) or self.objection(gpu, one) for one in projections)
         return next(filter(None, reasons), None)
 
     def tier_of(self, projection: Projection, tokens: int, top_k: int = 1, map_size: int = 0) -> tuple[int, range]:
         """The tier for this many tokens, and all the counts that share it. With a map, tokens spread over all of it."""
-        limits = [rows * (map_size or projection.experts) // top_k for rows in self.tiers(projection)]
-        tier, ends = bisect.bisect_left(limits, tokens), [0, *limits, ANY_COUNT.stop]
-        return tier, range(ends[tier] + 1, ends[tier + 1] + 1)
+        spread, routed = map_size or projection.experts, top_k - projection.pieces
+        return tier_among([rows * spread // routed for rows in self.tiers(projection)], tokens)
 
 
 def _plan_simt(problem: GemmProblem) -> Gemm:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from moe_hal.backends._gpu import params
-from moe_hal.backends._gpu.operands import ceil_div
-from moe_hal.backends._gpu.pipeline import Operands, Problem
+from moe_hal.backends._gpu.formats import FORMATS
+from moe_hal.backends._gpu.operands import ceil_div, tier_among
+from moe_hal.backends._gpu.pipeline import Batch, ExpertsEngine, Operands, Problem
 from moe_hal.backends._gpu.program import Constants, Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
+from moe_hal.backends._gpu.weights import Weights
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 MAX_TOKENS = 4
@@ -28,19 +30,21 @@ class GemvProblem(NamedTuple):
     map_size: int
     slots: int
     sums: int
+    has_addend: bool = False
 
     def constants(self) -> Constants:
-        return {**self.projection.constants(), "TOP_K": self.top_k, "MAP_SIZE": self.map_size}
+        options = {"TOP_K": self.top_k, "MAP_SIZE": self.map_size, "HAS_ADDEND": self.has_addend}
+        return {**self.projection.constants(), **options}
 
 
 class Gemv(NamedTuple):
-    """`argument` takes a `GemvParams` and the weights' address, and adds whatever else the kernel needs."""
+    """`argument` takes a `GemvParams` and the weights, and adds whatever else the kernel needs."""
 
     function: Function
     blocks: int
-    argument: Callable[[bytes, int], bytes] = lambda gemv, weights: gemv
+    argument: Callable[[bytes, Weights], bytes] = lambda gemv, weights: gemv
 
-    def launch(self, gemv: bytes, weights: int) -> Launch:
+    def launch(self, gemv: bytes, weights: Weights) -> Launch:
         return self.function.handle, self.blocks, self.argument(gemv, weights)
 
 
@@ -49,12 +53,17 @@ class GemvEngine(NamedTuple):
     plan: Callable[[GemvProblem], Gemv]
 
 
-def sorting_is_faster(projection: Projection, tokens: int, top_k: int, map_size: int) -> str | None:
+def _objection_to_batch(projection: Projection, batch: Batch) -> str | None:
+    tokens, top_k, invariant, map_size = batch
+    if invariant:
+        return "it sums in another order than the kernels for larger batches"
     if tokens > MAX_TOKENS:
         return f"with more than {MAX_TOKENS} tokens, sorting them by expert is faster"
     # A 4-bit weight takes as long to unpack as a byte does to read.
     expert_bytes = 3 * projection.channels * projection.inputs * projection.item_size
-    repeats = tokens * (tokens - 1) / 2 * top_k**2 * projection.experts / (map_size or projection.experts) ** 2
+    chance = ((top_k - projection.pieces) / (map_size or projection.experts)) ** 2
+    # A shared expert's repeats run side by side, so L2 serves much of them.
+    repeats = (tokens - 1) / 2 * (tokens * chance * projection.experts + projection.pieces)
     if repeats * expert_bytes > _MAX_REPEATED_BYTES:
         return f"with {tokens} tokens, sorting them by expert is faster"
     return None
@@ -95,15 +104,35 @@ class GemvPipeline:
     def __init__(self, engine_for: Callable[[Projection], GemvEngine], problem: Problem) -> None:
         gpu, up, down, tokens, top_k, *_ = self.problem = problem
         self.up = engine_for(up).plan(GemvProblem(gpu, up, top_k, problem.map_size, slots=1, sums=tokens * top_k))
-        self.down = engine_for(down).plan(GemvProblem(gpu, down, top_k, problem.map_size, slots=top_k, sums=tokens))
+        summing = GemvProblem(
+            gpu, down, top_k, problem.map_size, slots=top_k, sums=tokens, has_addend=problem.has_addend
+        )
+        self.down = engine_for(down).plan(summing)
         self.functions: Sequence[Function] = [self.up.function, self.down.function]
 
     def scratch_bytes(self, tokens: int) -> int:
         return tokens * self.problem.top_k * self.problem.down.inputs * ITEM_SIZE[self.problem.down.dtype]
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
-        x, _, ids, expert_map, weights, up, down, out, h = operands
+        x, _, ids, expert_map, weights, up, down, out, h, addend = operands
         pack = functools.partial(params.GEMV.pack, ids=ids, expert_map=expert_map, routing_weights=weights)
         first = pack(linear=up.linear, input=x, input_stride=self.problem.x_stride, output=h)
-        second = pack(linear=down.linear, input=h, input_stride=self.problem.down.inputs, output=out)
-        return [self.up.launch(first, up.address), self.down.launch(second, down.address)]
+        second = pack(linear=down.linear, input=h, input_stride=self.problem.down.inputs, addend=addend, output=out)
+        return [self.up.launch(first, up), self.down.launch(second, down)]
+
+
+def gemv_engine(by_columns: GemvEngine) -> ExpertsEngine:
+    """`by_columns` reads the weights whose outputs are contiguous."""
+
+    def engine_for(projection: Projection) -> GemvEngine:
+        return by_columns if projection.transposed else BY_ROWS
+
+    def objection(gpu: Gpu, up: Projection, down: Projection, batch: Batch) -> str | None:
+        first, second = (_objection_to_batch(one, batch) or engine_for(one).objection(gpu, one) for one in (up, down))
+        return first or second
+
+    def token_range(up: Projection, batch: Batch) -> range:
+        return tier_among(range(1, MAX_TOKENS + 1), batch.tokens)[1]
+
+    plan = functools.partial(GemvPipeline, engine_for)
+    return ExpertsEngine("gemv", tuple(FORMATS), ("expert_map",), objection, token_range, plan)

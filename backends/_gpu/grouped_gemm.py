@@ -22,6 +22,7 @@ from moe_hal.backends._gpu.program import load
 from moe_hal.backends._gpu.projection import part_readers, projection_of
 from moe_hal.backends._gpu.runtime import Gpu, Runtime
 from moe_hal.backends._gpu.sort import ScheduleOffsets, schedule_bytes
+from moe_hal.backends._gpu.weights import weights_at
 from moe_hal.plugin import GroupedGemmCall, Kernel, Runner, Tensor
 
 
@@ -72,15 +73,15 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: GroupedGemmCall) -> Runner:
             staging = params.STAGE_INPUT.pack(x=input, x_stride=source.stride, out=copy, scales=scales, row_count=count)
             launches.append(staged.kernel.launch(count, staging))
             input, row_bytes = copy, staged.row_bytes
+        weights = weights_at(projection, {name: fw.pointer(part) for name, part in parts.items()})
         argument = params.GEMM.pack(
-            linear=projection.pack({name: fw.pointer(part) for name, part in parts.items()}),
+            linear=weights.linear,
             input=input,
             input_scales=scales,
             schedule=jobs,
             output=fw.pointer(out),
             input_row_bytes=row_bytes,
         )
-        weights = fw.pointer(parts["data"])
         launches.append(gemm.launch(count, argument, weights=weights, input=input, input_row_bytes=row_bytes))
         gpu.runtime.enqueue(gpu, fw.stream(device), launches)
         return out

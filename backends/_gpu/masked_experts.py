@@ -47,15 +47,14 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: MaskedExpertsCall) -> Runner:
         *(rows * row_bytes for row_bytes in (h_row_bytes, h_scale_bytes)),
         *(rows * row_bytes * quantizes for row_bytes in (x_row_bytes, x_scale_bytes)),
     )
-    counts, weights = Flat(fw, call.counts), WeightsReader(call)
-    readers = {"x": Flat(fw, call.x, must_align=True).of, "counts": counts.of}
-    readers |= dict(zip(weights.paths, weights.readers, strict=True))
+    counts, weights = Flat(fw, call.counts), WeightsReader(fw, (up, down), weights=call.weights)
+    readers = {"x": Flat(fw, call.x, must_align=True).of, "counts": counts.of, **weights.readers}
     readers |= {"x_scale": Flat(fw, call.x_scale).of} if x_is_fp8 else {}
 
     @functools.lru_cache(maxsize=1024)
     def launches_at(out: int, scratch: int, x: int, counts_at: int, *rest: int) -> list[Launch]:
         jobs, h, h_scales, x_copy, x_scales = (scratch + place for place in places)
-        (up_weights, down_weights), live = weights.at(*rest[: len(weights.paths)]), counts.indices(counts_at)
+        (up_weights, down_weights), live = weights.at(*rest[: len(weights.readers)]), counts.indices(counts_at)
         launches = [schedule.launch(live, schedule=jobs)]
         if staged:
             x_copy = x_copy if quantizes else out
@@ -73,12 +72,12 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: MaskedExpertsCall) -> Runner:
             )
             launches.append(staged.kernel.launch(experts * at_once, staging))
             x = x_copy
-        for gemm, (address, linear), input, scales, row_bytes, output in (
+        for gemm, own, input, scales, row_bytes, output in (
             (first, up_weights, x, rest[-1] if x_is_fp8 else x_scales, x_row_bytes, h),
             (second, down_weights, h, h_scales, h_row_bytes, out),
         ):
             argument = params.GEMM.pack(
-                linear=linear,
+                linear=own.linear,
                 input=input,
                 input_scales=scales,
                 schedule=jobs,
@@ -86,7 +85,7 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: MaskedExpertsCall) -> Runner:
                 output_scales=h_scales,
                 input_row_bytes=row_bytes,
             )
-            launches.append(gemm.launch(rows, argument, weights=address, input=input, input_row_bytes=row_bytes))
+            launches.append(gemm.launch(rows, argument, weights=own, input=input, input_row_bytes=row_bytes))
         return launches
 
     tensors_of, writes_out = operator.attrgetter(*readers), can_write(fw, call.out)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import bisect
+from collections.abc import Callable, Sequence
 
 from moe_hal.backends._gpu import params
 from moe_hal.plugin import ITEM_SIZE, Framework, Tensor
@@ -15,13 +16,19 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def overlap(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
+def overlap(*ranges: range) -> range:
+    return range(max(one.start for one in ranges), min(one.stop for one in ranges))
+
+
+def tier_among(limits: Sequence[int], count: int) -> tuple[int, range]:
+    """How many of the rising `limits` lie below `count`, and all the counts with as many."""
+    tier, ends = bisect.bisect_left(limits, count), [0, *limits, ANY_COUNT.stop - 1]
+    return tier, range(ends[tier] + 1, ends[tier + 1] + 1)
 
 
 def side_of(limit: int, count: int) -> range:
     """The counts that are on the same side of `limit` as `count`. The limit itself is on the lower one."""
-    return range(1, limit + 1) if count <= limit else range(limit + 1, ANY_COUNT.stop)
+    return tier_among([limit], count)[1]
 
 
 def vector_width(item_size: int, width: int) -> int:

@@ -24,6 +24,7 @@ from moe_hal.plugin import (
 
 _AXES = ("EXPERT", "OUTPUT", "INPUT")
 _WHOLE_ROW = 1 << 20  # a group that no row outgrows. A power of two, so that it is whole stages of any GEMM
+_MAX_PIECES = 8  # each is a slot, with a row of scratch for every token
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Projection:
     activation: Activation | None = None
     interleaved: bool = False
     weight_at: str = "output"
+    shared: Projection | None = None  # an expert that runs in the same launch, as `pieces` more of these
+
+    @property
+    def pieces(self) -> int:
+        return 0 if self.shared is None else self.shared.outputs * self.shared.inputs // (self.outputs * self.inputs)
+
+    @property
+    def all_experts(self) -> int:
+        return self.pieces + self.experts
 
     @property
     def experts(self) -> int:
@@ -113,10 +123,24 @@ class Projection:
             return "the weights' rows are not contiguous and aligned to 16 bytes"
         return None
 
+    def can_share_with(self, shared: Projection) -> bool:
+        """Whether a kernel that is compiled for this stack can take an expert of `shared` in pieces."""
+
+        def kind(one: Projection) -> tuple[object, ...]:
+            stored = one.format, {**one.part_dtypes, "bias": "bias" in one.part_dtypes}, one.group_size, one.transposed
+            return *stored, one.activation, one.interleaved, one.power_of_two_scales, one.objection_to_vectors() is None
+
+        width, shared_width = (one.channels if self.first else one.inputs for one in (self, shared))
+        if kind(self) != kind(shared) or shared_width % width:
+            return False
+        divides = not self.group_size and not (self.fp8 and width % FP8_BLOCK)
+        return shared_width == width or (divides and shared_width <= _MAX_PIECES * width)
+
     def constants(self) -> Constants:
         def by_axis(pattern: str, values: tuple[int, ...]) -> Constants:
             return {pattern.format(axis): value for axis, value in zip(_AXES, values, strict=False)}
 
+        shared = self.shared or self
         return {
             "T": self.dtype,
             "W": "nibbles" if self.bits == 4 else self.part_dtypes["data"],
@@ -137,15 +161,18 @@ class Projection:
             "WEIGHT_AT": f"WeightAt::{self.weight_at}",
             "PREWEIGHTED": self.preweighted,
             "POWER_OF_TWO_SCALES": self.power_of_two_scales,
+            "PIECES": self.pieces,
+            **by_axis("SHARED_{}_STRIDE", shared.strides),
+            **by_axis("SHARED_BLOCK_SCALE_{}_STRIDE", shared.block_scale_strides),
         }
 
     def headers(self) -> dict[str, str]:
         return {"format.cuh": f'#include "formats/{self.format.header}.cuh"\n'}
 
     def pack(self, addresses: Mapping[str | None, int]) -> bytes:
-        """The `Linear` of params.h, from the address of each part. All but the data are contiguous and aligned."""
+        """The `Stack` of params.h, from the address of each part. All but the data are contiguous and aligned."""
         bias_dtype = params.FLOAT_DTYPES[self.part_dtypes.get("bias", "float32")]
-        return params.LINEAR.pack(
+        return params.STACK.pack(
             data=addresses["data"],
             scales=addresses.get(self.format.group_scales or self.format.block_scales, 0),
             zeros=addresses.get("zero", 0),

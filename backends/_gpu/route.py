@@ -7,7 +7,7 @@ import functools
 from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.declare import gpu_kernel
 from moe_hal.backends._gpu.operands import Flat, Rows, ceil_div
-from moe_hal.backends._gpu.program import Function, load
+from moe_hal.backends._gpu.program import Constants, Function, load
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Runtime
 from moe_hal.plugin import Kernel, RouteCall, RouterConfig, Routing, Runner, scores_and_choice
 
@@ -16,11 +16,14 @@ MAX_EXPERTS = 1024  # a lane sorts its share in registers
 WARPS = 4
 
 
-def _limits(gpu: Gpu, call: RouteCall) -> str | None:
-    top_k, experts = call.config.top_k, call.logits.shape[1]
-    if top_k > MAX_TOP_K:
-        return f"top_k is {top_k}, above {MAX_TOP_K}"
+def beyond_limits(config: RouterConfig, experts: int) -> str | None:
+    if config.top_k > MAX_TOP_K:
+        return f"top_k is {config.top_k}, above {MAX_TOP_K}"
     return f"there are {experts} experts, above {MAX_EXPERTS}" if experts > MAX_EXPERTS else None
+
+
+def _limits(gpu: Gpu, call: RouteCall) -> str | None:
+    return beyond_limits(call.config, call.logits.shape[1])
 
 
 def _objection_to_fusing(gpu: Gpu, call: RouteCall, noaux_tc: bool) -> str | None:
@@ -34,13 +37,22 @@ def _objection_to_fusing(gpu: Gpu, call: RouteCall, noaux_tc: bool) -> str | Non
     return _limits(gpu, call)
 
 
-def _function(gpu: Gpu, call: RouteCall, dtype: str, bias_dtype: str | None, scored: bool, aligned: bool) -> Function:
-    config = call.config
+def constants(
+    config: RouterConfig,
+    experts: int,
+    dtype: str,
+    bias_dtype: str | None,
+    *,
+    replays: bool,
+    scored: bool,
+    aligned: bool,
+) -> Constants:
+    """For csrc/gpu/route.cuh."""
     groups = config.n_group if config.topk_group < config.n_group else 1
-    constants: dict[str, int | str] = {
-        "T": dtype,
+    return {
+        "Logit": dtype,
         "B": bias_dtype or "float32",
-        "EXPERTS": call.logits.shape[1],
+        "EXPERTS": experts,
         "TOP_K": config.top_k,
         "GROUPS": groups,
         "KEPT_GROUPS": min(config.topk_group, groups),
@@ -48,16 +60,21 @@ def _function(gpu: Gpu, call: RouteCall, dtype: str, bias_dtype: str | None, sco
         "SCORING": f"Scoring::{'given' if scored else config.scoring}",
         "HAS_BIAS": bias_dtype is not None,
         "BY_LOGIT": bias_dtype is None and config.n_group == 1 and not scored,
-        "REPLAY": call.replay_ids is not None,
+        "REPLAY": replays,
         "ALIGNED": aligned,
         "WARPS": WARPS,
         "LANES_PER_GROUP": 1 << max(32 // groups, 1).bit_length() - 1,
         "GROUPS_PER_LANE": ceil_div(groups, 32),
     }
-    return Function(gpu, "route.cu:route", params.ROUTE, constants, Geometry(32 * WARPS))
 
 
-def _divisor(config: RouterConfig) -> int:
+def _function(gpu: Gpu, call: RouteCall, dtype: str, bias_dtype: str | None, scored: bool, aligned: bool) -> Function:
+    options = {"replays": call.replay_ids is not None, "scored": scored, "aligned": aligned}
+    own = constants(call.config, call.logits.shape[1], dtype, bias_dtype, **options)
+    return Function(gpu, "route.cu:route", params.ROUTE, own, Geometry(32 * WARPS))
+
+
+def divisor_of(config: RouterConfig) -> int:
     division = "DIVIDE_BY_SUM_PLUS_EPS" if config.eps_mode == "add" else "DIVIDE_BY_CLAMPED_SUM"
     return params.DIVISORS[division if config.renormalize else "KEEP_WEIGHTS"]
 
@@ -74,7 +91,7 @@ def _prepare(gpu: Gpu, call: RouteCall, scored: bool) -> Runner:
         bias_dtype = None if call.bias is None else fw.dtype(call.bias)
         stride, function = rows.stride, _function(gpu, call, rows.dtype, bias_dtype, False, aligned)
     load(gpu, [function])
-    divisor, eps, scale = _divisor(config), config.eps, config.scale
+    divisor, eps, scale = divisor_of(config), config.eps, config.scale
     new_weights, new_ids = (fw.row_allocator(config.top_k, dtype, call.logits) for dtype in ("float32", "int32"))
     pointer, pack, enqueue = fw.pointer, params.ROUTE.pack, gpu.runtime.enqueue
 

@@ -41,9 +41,17 @@ def zero_unused_rows(gpu: Gpu, dtype: str, width: int, vector: int) -> RowKernel
 
 
 def unpermute(
-    gpu: Gpu, dtype: str, width: int, vector: int, top_k: int, weighted: bool, by_slot: bool = False, map_size: int = 0
+    gpu: Gpu,
+    dtype: str,
+    width: int,
+    vector: int,
+    top_k: int,
+    weighted: bool,
+    by_slot: bool = False,
+    map_size: int = 0,
+    has_addend: bool = False,
 ) -> RowKernel:
-    options = {"TOP_K": top_k, "WEIGHTED": weighted, "BY_SLOT": by_slot, "MAP_SIZE": map_size}
+    options = {"TOP_K": top_k, "WEIGHTED": weighted, "BY_SLOT": by_slot, "MAP_SIZE": map_size, "HAS_ADDEND": has_addend}
     return RowKernel(gpu, "unpermute.cu:unpermute", params.UNPERMUTE, dtype, width, vector, **options)
 
 

@@ -6,6 +6,7 @@ from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.operands import ceil_div
 from moe_hal.backends._gpu.program import Function
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
+from moe_hal.plugin import MAX_ROWS
 
 MAX_EXPERTS = 1024  # each warp keeps a counter per expert in shared memory
 _MAX_BLOCKS = 64  # each block reads every block's counts
@@ -34,7 +35,16 @@ def _function(gpu: Gpu, name: str, experts: int, map_size: int = 0) -> Function:
 class Sort:
     """Each block counts all the slots for itself, unless they are so many that a launch for it costs less."""
 
-    def __init__(self, gpu: Gpu, experts: int, alignment: int = 1, tile_rows: int = 1, map_size: int = 0) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        experts: int,
+        alignment: int = 1,
+        tile_rows: int = 1,
+        map_size: int = 0,
+        in_one_launch: bool = False,
+    ) -> None:
+        self.most_recounted = MAX_ROWS if in_one_launch else _MAX_RECOUNTED
         self.experts, self.alignment, self.tile_rows = experts, alignment, tile_rows
         self.count, self.place = (_function(gpu, name, experts, map_size) for name in ("count_slots", "place_slots"))
         self.functions = [self.count, self.place]
@@ -48,7 +58,7 @@ class Sort:
         return -(-slots // (per_lane * threads)), per_lane
 
     def counts_bytes(self, slots: int) -> int:
-        return 0 if slots <= _MAX_RECOUNTED else 4 * self._grid(slots)[0] * self.experts
+        return 0 if slots <= self.most_recounted else 4 * self._grid(slots)[0] * self.experts
 
     def launches(
         self,
@@ -64,7 +74,7 @@ class Sort:
         offsets: int = 0,
         schedule: int = 0,
     ) -> list[Launch]:
-        (blocks, per_lane), recounts = self._grid(slots), slots <= _MAX_RECOUNTED
+        (blocks, per_lane), recounts = self._grid(slots), slots <= self.most_recounted
         argument = params.SORT.pack(
             ids=ids,
             expert_map=expert_map,

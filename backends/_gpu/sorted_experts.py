@@ -9,7 +9,7 @@ from typing import NamedTuple
 from moe_hal.backends._gpu import params, rows
 from moe_hal.backends._gpu.gemm import GemmEngine, GemmProblem, operand_bytes, staged_input
 from moe_hal.backends._gpu.operands import lay_out, vector_width
-from moe_hal.backends._gpu.pipeline import Operands, Problem
+from moe_hal.backends._gpu.pipeline import ExpertsEngine, Operands, Problem
 from moe_hal.backends._gpu.program import Function
 from moe_hal.backends._gpu.runtime import Launch
 from moe_hal.backends._gpu.sort import Sort, schedule_bytes
@@ -29,17 +29,27 @@ class _Layout(NamedTuple):
 
 class SortedPipeline:
     def __init__(self, engine: GemmEngine, problem: Problem) -> None:
-        gpu, up, down, tokens, top_k, x_stride, x_is_fp8, map_size = self.problem = problem
+        gpu, up, down, tokens, top_k, x_stride, x_is_fp8, map_size, has_addend, in_one_launch = self.problem = problem
         tier, item = engine.tier_of(up, tokens, top_k, map_size)[0], ITEM_SIZE[up.dtype]
         self.x_copies = top_k if up.preweighted else 1
         self.up = engine.plan(GemmProblem(gpu, up, tier, slots_per_input=top_k // self.x_copies))
         self.down = engine.plan(GemmProblem(gpu, down, tier, follows=self.up))
         assert self.up.tile_rows == self.down.tile_rows
         self.staged = None if x_is_fp8 else staged_input(self.up, top_k if up.preweighted else 0)
-        self.sort = Sort(gpu, up.experts, tile_rows=self.up.tile_rows, map_size=map_size)
+        self.sort = Sort(
+            gpu, up.all_experts, tile_rows=self.up.tile_rows, map_size=map_size, in_one_launch=in_one_launch
+        )
         self.vector, self.weigh_last = vector_width(item, up.inputs), up.weight_at == "output"
         self.combine = rows.unpermute(
-            gpu, up.dtype, up.inputs, self.vector, top_k, self.weigh_last, by_slot=True, map_size=map_size
+            gpu,
+            up.dtype,
+            up.inputs,
+            self.vector,
+            top_k,
+            self.weigh_last,
+            by_slot=True,
+            map_size=map_size,
+            has_addend=has_addend,
         )
         self.functions: Sequence[Function] = [
             *([self.staged.kernel] if self.staged else []),
@@ -70,7 +80,7 @@ class SortedPipeline:
         return self._layout(tokens).size
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
-        x, x_scales, ids, expert_map, routing_weights, up, down, out, y = operands
+        x, x_scales, ids, expert_map, routing_weights, up, down, out, y, addend = operands
         slots, layout = tokens * self.problem.top_k, self._layout(tokens)
         h, h_scales = y + layout.h_at, y + layout.h_scales_at
         early = out if layout.early_at is None else y + layout.early_at
@@ -125,6 +135,7 @@ class SortedPipeline:
             indices=ids,
             expert_map=expert_map,
             weights=routing_weights,
+            addend=addend,
             out=out,
             index_limit=self.sort.experts,
             tokens=tokens,
@@ -133,7 +144,18 @@ class SortedPipeline:
         )
         return [
             *launches,
-            self.up.launch(slots, first, weights=up.address, input=x, input_row_bytes=self.x_row_bytes),
-            self.down.launch(slots, second, weights=down.address, input=h, input_row_bytes=self.h_row_bytes),
+            self.up.launch(slots, first, weights=up, input=x, input_row_bytes=self.x_row_bytes),
+            self.down.launch(slots, second, weights=down, input=h, input_row_bytes=self.h_row_bytes),
             self.combine.launch(tokens, combining),
         ]
+
+
+def sorted_engine(gemm: GemmEngine) -> ExpertsEngine:
+    return ExpertsEngine(
+        gemm.name,
+        gemm.formats,
+        ("fp8_x", "expert_map"),
+        lambda gpu, up, down, batch: gemm.objection_to(gpu, up, down),
+        lambda up, batch: gemm.tier_of(up, batch.tokens, batch.top_k, batch.map_size)[1],
+        functools.partial(SortedPipeline, gemm),
+    )

@@ -107,7 +107,7 @@ def address_of(memory: Any) -> int:
 
 # A CUlaunchConfig, and behind it the kernel's argument: the grid's first size, the rest of the launch's shape, the
 # stream, and the attributes.
-_PARAMS_AT, MAX_PARAM_BYTES = 64, 448
+_PARAMS_AT, MAX_PARAM_BYTES = 64, 640
 _pack_launch = struct.Struct(f"I28sP{_PARAMS_AT - 40}s{MAX_PARAM_BYTES}s").pack_into
 
 

@@ -10,6 +10,7 @@ from moe_hal.backends._gpu.operands import ceil_div
 from moe_hal.backends._gpu.program import Constants, Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Launch
+from moe_hal.backends._gpu.weights import Weights
 from moe_hal.backends.cuda import _tma
 from moe_hal.backends.cuda._tiling import Tiling, tensor_core_objection
 from moe_hal.backends.cuda._wgmma import wgmma_header
@@ -115,7 +116,7 @@ class Sm90Gemm(Gemm):
         function = Function(gpu, entry, PARAMS, constants, geometry, headers)
         super().__init__(problem, function, tiling.tile_rows, tiling.tile_outputs, reorders=projection.bits == 4)
 
-        self.weight_layout = _tma.weight_layout(projection, tiling.k_block_bytes // projection.item_size)
+        self.maps = _tma.WeightMaps(gpu, projection, tiling.k_block_bytes // projection.item_size)
         self.prefetch_steps = _PREFETCH_BYTES // tiling.weight_bytes
         self.prefetch_from = _PREFETCH_FROM_ROWS * projection.experts
 
@@ -125,9 +126,11 @@ class Sm90Gemm(Gemm):
             self.gpu, _tma.TensorLayout(item, sizes, (row_bytes, row_bytes * count), (128 // item, 16, 1)), input
         )
 
-    def launch(self, count: int, argument: bytes, *, weights: int, input: int, input_row_bytes: int) -> Launch:
+    def launch(self, count: int, argument: bytes, *, weights: Weights, input: int, input_row_bytes: int) -> Launch:
+        weight_map, shared_map = self.maps.at(weights)
         whole = PARAMS.pack(
-            weight_map=_tma.weight_map(self.gpu, self.weight_layout, weights),
+            weight_map=weight_map,
+            shared_map=shared_map,
             input_map=b"" if self.gathers else self._input_map(count, input, input_row_bytes),
             gemm=argument,
             prefetch_steps=self.prefetch_steps if count >= self.prefetch_from else 0,

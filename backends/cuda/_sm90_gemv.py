@@ -7,6 +7,7 @@ from moe_hal.backends._gpu.operands import ceil_div
 from moe_hal.backends._gpu.program import Function
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Geometry, Gpu
+from moe_hal.backends._gpu.weights import Weights
 from moe_hal.backends.cuda import _tma
 
 PARAMS = _tma.HEADER.struct("Sm90GemvParams")
@@ -20,7 +21,7 @@ def _objection(gpu: Gpu, projection: Projection) -> str | None:
 
 
 def _plan(problem: GemvProblem) -> Gemv:
-    gpu, projection, *_, slots, sums = problem
+    gpu, projection, slots, sums = problem.gpu, problem.projection, problem.slots, problem.sums
     boxes = 4 if projection.first else 1
     strips, stage_k = ceil_div(projection.outputs, 64 * boxes), 128 // boxes
     # About a block for each SM, and between them just enough loads in flight: with more, some blocks fall behind.
@@ -34,11 +35,12 @@ def _plan(problem: GemvProblem) -> Gemv:
 
     ring = {"STAGES": stages, "STAGE_K": stage_k, "LEAD": lead, "AHEAD": ahead}
     constants = {**problem.constants(), "THREADS": 128, "BOXES": boxes, "SPLIT": split, **ring}
-    geometry, layout = Geometry(128, stages * _STAGE_BYTES, sums, split), _tma.weight_layout(projection, stage_k)
+    geometry, maps = Geometry(128, stages * _STAGE_BYTES, sums, split), _tma.WeightMaps(gpu, projection, stage_k)
     function = Function(gpu, "sm90_gemv.cu:gemv", PARAMS, constants, geometry, projection.headers())
 
-    def argument(gemv: bytes, weights: int) -> bytes:
-        return PARAMS.pack(weight_map=_tma.weight_map(gpu, layout, weights), gemv=gemv)
+    def argument(gemv: bytes, weights: Weights) -> bytes:
+        weight_map, shared_map = maps.at(weights)
+        return PARAMS.pack(weight_map=weight_map, shared_map=shared_map, gemv=gemv)
 
     return Gemv(function, strips, argument)
 

@@ -11,6 +11,8 @@ from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Gpu
 from moe_hal.plugin import ITEM_SIZE
 
+LEAST_SHARED_BYTES = 99 * 1024  # what every card from sm_80 on gives one block
+
 
 @dataclass(frozen=True)
 class Tiling:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.projection import Projection
 from moe_hal.backends._gpu.runtime import Gpu
+from moe_hal.backends._gpu.weights import Weights
 from moe_hal.backends.cuda import _driver
 from moe_hal.backends.cuda._driver import ffi
 
@@ -28,7 +29,7 @@ class TensorLayout(NamedTuple):
     box: tuple[int, int, int]
 
 
-def weight_layout(projection: Projection, box_items: int) -> TensorLayout:
+def _weight_layout(projection: Projection, box_items: int) -> TensorLayout:
     """In boxes of 64 outputs by `box_items` stored items."""
     (experts, outputs, inputs), item = projection.sizes, projection.item_size
     strides = (projection.row_stride * item, projection.strides[0] * item)
@@ -54,4 +55,15 @@ def encode(gpu: Gpu, layout: TensorLayout, address: int) -> bytes:
 
 
 # A map holds nothing but its arguments, so it stays right for whatever next lives at the address.
-weight_map = functools.lru_cache(maxsize=4096)(encode)
+_weight_map = functools.lru_cache(maxsize=4096)(encode)
+
+
+class WeightMaps:
+    def __init__(self, gpu: Gpu, projection: Projection, box_items: int) -> None:
+        self.gpu, self.routed = gpu, _weight_layout(projection, box_items)
+        self.shared = projection.shared and _weight_layout(projection.shared, box_items)
+
+    def at(self, weights: Weights) -> tuple[bytes, bytes]:
+        """The routed experts' map, and the shared one's."""
+        shared = _weight_map(self.gpu, self.shared, weights.shared_address) if self.shared else b""
+        return _weight_map(self.gpu, self.routed, weights.address), shared

@@ -18,7 +18,7 @@ template <class V, bool PRESENT> struct GroupTable {
 
   // Zeros arrive for whatever lies past a row's end: a stray NaN there would outlast the zeros that it multiplies.
   template <int THREADS> INLINE static void copy(const void* table, const Job& job, int step, u32 target, u32 thread) {
-    const char* matrix = (const char*)table + i64(job.expert) * OUTPUTS * ROW_BYTES;
+    const char* matrix = (const char*)table + i64(matrix_in_stack(job.expert)) * OUTPUTS * ROW_BYTES;
     NO_UNROLL for (u32 row = thread; PRESENT && row < 128 * WARPGROUPS; row += THREADS) {
       const int output = min(first_output(job, row / 128, row / 64 % 2) + int(row % 64), OUTPUTS - 1);
       const int before = lead(output, step), first = offset_in_row(step) - before;
@@ -82,7 +82,8 @@ template <int THREADS> struct ScaleLoader {
       copy_4_async(scales.of_weights(coord, block),
                    block_scale_address(p.linear, job.expert, coord.output(job, block, 0), step * BLOCK_K));
     }
-    ScaleTable::copy<THREADS>(p.linear.scales, job, step, scales.address, thread);
-    ZeroTable::copy<THREADS>(p.linear.zeros, job, step, scales.zeros(), thread);
+    const Stack stack = stack_of(p.linear, job.expert);
+    ScaleTable::copy<THREADS>(stack.scales, job, step, scales.address, thread);
+    ZeroTable::copy<THREADS>(stack.zeros, job, step, scales.zeros(), thread);
   }
 };

@@ -89,6 +89,25 @@ INLINE void copy_part_async(u32 target, const void* source, int available) {
 
 INLINE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 
+INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// The address and the size are multiples of 16. Before sm_90 it does nothing.
+INLINE void prefetch_run_to_l2(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+#endif
+}
+
+INLINE void store_releasing(u64* flag, u64 value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+INLINE u64 load_acquiring(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {

@@ -19,7 +19,7 @@ INLINE void copy_weights(const GemmParams& p, const Job& job, int warpgroup, int
     const int input = step * BLOCK_K + (TRANSPOSED ? row : chunk * PER_CHUNK);
     const bool inside = output < OUTPUTS && input < INPUTS;
     copy_16_async(block_address(stage, 0, warpgroup, block) + swizzle<ROW_BYTES>(row, chunk),
-                  inside ? weight_address(p.linear, job.expert, output, input) : p.linear.data, inside);
+                  inside ? weight_address(p.linear, job.expert, output, input) : p.linear.routed.data, inside);
   }
 }
 

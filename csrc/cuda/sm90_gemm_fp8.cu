@@ -74,8 +74,7 @@ class Epilogue {
   }
 
   INLINE const OutputScale* output_scale_address(int half, int even_column) const {
-    const OutputScale* scales = (const OutputScale*)p.linear.output_scales;
-    return scales + job.expert * OUTPUT_SCALE_EXPERT_STRIDE + output(half, even_column) * OUTPUT_SCALE_OUTPUT_STRIDE;
+    return ::output_scale_address(p.linear, job.expert, output(half, even_column));
   }
 
   INLINE void apply_output_scales(Sums& sums) const {

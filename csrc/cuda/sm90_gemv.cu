@@ -8,6 +8,7 @@
 // Config: BOXES, STAGES, STAGE_K, SPLIT, LEAD, AHEAD.
 #include "gemv.cuh"
 #include "ptx_matrix.cuh"
+#include "weight_maps.cuh"
 
 using Params = Sm90GemvParams;
 
@@ -34,23 +35,22 @@ INLINE int first_output(int box) {
   return IN_HALVES ? output_of(channel, column / BLOCK_CHANNELS) : blockIdx.x * STRIP + column;
 }
 
-// Gives `visit` each box of a step: its offset in the stage, and its three coordinates.
-// A skipped slot's expert is -1, which lies outside the tensor and so arrives as zeros.
-template <class Visit> INLINE void for_each_box(const Slot (&slots)[SLOTS], int step, Visit visit) {
+// Gives `visit` each box of a step, after its offset in the stage. A skipped slot's arrive as zeros.
+template <class Visit> INLINE void for_each_box(const Params& p, const Slot (&slots)[SLOTS], int step, Visit visit) {
   const auto [k, input] = Step(step);
   UNROLL for (int box = 0; box < BOXES; ++box)
-    visit(box * BOX_BYTES, first_output(box), input, slots[k].expert);
+    visit(box * BOX_BYTES, weight_box(p, slots[k].expert, first_output(box), input));
 }
 
-INLINE void fetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step, u32 barrier) {
+INLINE void fetch_weights(const Params& p, const Slot (&slots)[SLOTS], int step, u32 barrier) {
   barrier_arrive_expecting(barrier, STAGE_BYTES);
-  for_each_box(slots, step, [&](u32 offset, int c0, int c1, int c2) {
-    tma_load(stage_of(step) + offset, map, barrier, c0, c1, c2, l2_policy<true>());
+  for_each_box(p, slots, step, [&](u32 offset, const Box& box) {
+    load_box(stage_of(step) + offset, box, barrier, l2_policy<true>());
   });
 }
 
-INLINE void prefetch_weights(const TensorMap& map, const Slot (&slots)[SLOTS], int step) {
-  for_each_box(slots, step, [&](u32, int c0, int c1, int c2) { tma_prefetch(map, c0, c1, c2); });
+INLINE void prefetch_weights(const Params& p, const Slot (&slots)[SLOTS], int step) {
+  for_each_box(p, slots, step, [](u32, const Box& box) { prefetch_box(box); });
 }
 
 // A step's inputs as one B operand of mma, whose column n holds the n-th 16 of them.
@@ -112,7 +112,7 @@ void gemv(const __grid_constant__ Params params) {
   __shared__ u64 full[STAGES], gathered;
   const auto barrier_of = [&](u32 step) { return shared_address(&full[step % STAGES]); };
   if (threadIdx.x == 0) {
-    tma_prefetch_map(params.weight_map);
+    prefetch_weight_maps(params);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) barrier_init(barrier_of(stage), 1);
     barrier_init(shared_address(&gathered), 1);
     barrier_arrive_expecting(shared_address(&gathered), SPLIT * STRIP * sizeof(float));
@@ -128,8 +128,8 @@ void gemv(const __grid_constant__ Params params) {
   const bool loads = threadIdx.x < 32;
   if (loads && elect_one()) {
     NO_UNROLL for (int step = 0; step < min(STAGES + AHEAD, steps); ++step) {
-      if (step < STAGES) fetch_weights(params.weight_map, slots, step, barrier_of(step));
-      else prefetch_weights(params.weight_map, slots, step);
+      if (step < STAGES) fetch_weights(params, slots, step, barrier_of(step));
+      else prefetch_weights(params, slots, step);
     }
   }
   if constexpr (!FIRST) wait_for_previous_kernel();
@@ -146,7 +146,7 @@ void gemv(const __grid_constant__ Params params) {
       accumulate(stage_of(stage), inputs[stage], FIRST ? 1.0f : slots[Step(step).k].weight, sums);
       __syncthreads();
       if (loads && step + STAGES < steps && elect_one())
-        fetch_weights(params.weight_map, slots, step + STAGES, barrier_of(stage));
+        fetch_weights(params, slots, step + STAGES, barrier_of(stage));
       inputs[stage] = fetch_inputs(p, slots, step + STAGES);
     }
   }

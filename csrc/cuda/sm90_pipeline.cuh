@@ -5,6 +5,7 @@
 // BLOCKS_PER_SM, PRODUCER_REGISTERS and CONSUMER_REGISTERS (0 leaves each thread an even share).
 #pragma once
 #include "gemm_scales.cuh"
+#include "weight_maps.cuh"
 
 using Params = Sm90GemmParams;
 
@@ -104,14 +105,12 @@ struct GemmDependency {
   }
 };
 
-// Gives `visit` each weight box of a step: its offset in the stage, and its three coordinates.
-template <class Visit> INLINE void for_each_weight_box(const Job& job, int step, Visit visit) {
+// Gives `visit` each weight box of a step, after its offset in the stage.
+template <class Visit> INLINE void for_each_weight_box(const Params& p, const Job& job, int step, Visit visit) {
   UNROLL for (int i = 0; i < 2 * WARPGROUPS * K_BLOCKS; ++i) {
     const int k_block = i % K_BLOCKS, warpgroup = i / K_BLOCKS % WARPGROUPS, block = i / K_BLOCKS / WARPGROUPS;
-    const int input = (step * K_BLOCKS + k_block) * (BLOCK_K / VALUES_PER_ITEM);
-    const int output = first_output(job, warpgroup, block);
-    visit(block_address(0, k_block, warpgroup, block), TRANSPOSED ? output : input, TRANSPOSED ? input : output,
-          job.expert);
+    visit(block_address(0, k_block, warpgroup, block),
+          weight_box(p, job.expert, first_output(job, warpgroup, block), (step * K_BLOCKS + k_block) * BLOCK_K));
   }
 }
 
@@ -119,12 +118,12 @@ template <class Visit> INLINE void for_each_weight_box(const Job& job, int step,
 INLINE void prefetch_likely_weights(const Params& p) {
   const Job guess = {0, 0, int(blockIdx.x % WEIGHT_TILES), short(blockIdx.x / WEIGHT_TILES)};
   NO_UNROLL for (int step = 0; step < min(p.prefetch_steps, STEPS); ++step)
-    for_each_weight_box(guess, step, [&](u32, int c0, int c1, int c2) { tma_prefetch(p.weight_map, c0, c1, c2); });
+    for_each_weight_box(p, guess, step, [](u32, const Box& box) { prefetch_box(box); });
 }
 
 // One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
 INLINE void load_weights(const Params& p) {
-  tma_prefetch_map(p.weight_map);
+  prefetch_weight_maps(p);
   // The second GEMM's schedule and weights are ready before the first GEMM ends.
   if constexpr (!SECOND) {
     prefetch_likely_weights(p);
@@ -147,8 +146,8 @@ INLINE void load_weights(const Params& p) {
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
       ring.wait_until_empty();
       barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
-      for_each_weight_box(job, step, [&](u32 offset, int c0, int c1, int c2) {
-        tma_load(ring.stage() + offset, p.weight_map, ring.full(), c0, c1, c2, policy);
+      for_each_weight_box(p, job, step, [&](u32 offset, const Box& box) {
+        load_box(ring.stage() + offset, box, ring.full(), policy);
       });
     }
     if constexpr (!CLAIM_EARLY) claimed = claim();

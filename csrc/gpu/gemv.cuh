@@ -4,7 +4,7 @@
 // slots as one long dot product, which folds the combine into the down projection. That launch starts as the
 // first one drains, and has loaded its first weights before its input is ready.
 //
-// Config: TOP_K, THREADS, MAP_SIZE (see local_id).
+// Config: TOP_K, THREADS, MAP_SIZE (see local_id), HAS_ADDEND.
 #pragma once
 #include "linear.cuh"
 
@@ -20,7 +20,7 @@ INLINE void read_slots(const GemvParams& p, Slot (&slots)[SLOTS]) {
     const int slot = blockIdx.y * SLOTS + k;
     const bool weighted = FIRST ? NEEDS_ROUTING_WEIGHT : WEIGHT_AT == WeightAt::output;
     const float weight = weighted ? float_at(p.routing_weights, slot) : 1.0f;
-    const int expert = expert_of<MAP_SIZE>(p.ids, p.expert_map, EXPERTS, slot);
+    const int expert = expert_of<MAP_SIZE>(p.ids, p.expert_map, ALL_EXPERTS, slot);
     slots[k] = {expert, expert < 0 ? 0.0f : weight};
   }
   __syncthreads();
@@ -44,6 +44,7 @@ INLINE void store_channel(const GemvParams& p, const Slot (&slots)[SLOTS], int c
     result = sum_of(0);
     UNROLL for (int k = 0; HAS_BIAS && k < SLOTS; ++k)
       if (slots[k].expert >= 0) result = fmaf(slots[k].weight, bias_of(p.linear, slots[k].expert, channel), result);
+    if constexpr (HAS_ADDEND) result += to_float(p.addend[i64(blockIdx.y) * CHANNELS + channel]);
   }
   p.output[i64(blockIdx.y) * CHANNELS + channel] = from_float<T>(result);
 }

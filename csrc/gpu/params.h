@@ -9,7 +9,7 @@ struct Indices { const void* data; int item_size; };
 enum Divisor { KEEP_WEIGHTS, DIVIDE_BY_SUM_PLUS_EPS, DIVIDE_BY_CLAMPED_SUM };
 
 struct RouteParams {
-  const T* logits;
+  const void* logits;
   const float* choice;
   long long stride;  // of both
   const void* bias;
@@ -19,6 +19,31 @@ struct RouteParams {
   int tokens;
   enum Divisor divisor;
   float eps, scale;
+};
+
+struct RouterGemmParams {
+  const T* x;
+  long long x_stride;
+  const void* weight;
+  long long weight_stride;
+  struct Floats bias;  // optional
+  float* parts;        // [PARTS, tokens, EXPERTS]. A single part is the logits, with the bias.
+  float* logits;
+  int tokens;
+};
+
+// The slots of a token are the shared expert's pieces, and then its TOP_K experts.
+struct LayerRouterParams {
+  struct RouterGemmParams gemm;
+  struct RouteParams route;  // its `ids`, if given, receive the logical ids, and `weights` is not used
+  const void* shared_gate;  // [INPUTS]
+  int* slot_ids;
+  float* slot_weights;
+  int* shared_ids;  // for a shared expert that is not in the slots
+  float* shared_weights;
+  unsigned long long* flags;  // one for each block
+  const char* prefetch;       // weights that no routing is needed for
+  int prefetch_bytes;         // by each block
 };
 
 // Outputs that are null are not written.
@@ -60,6 +85,7 @@ struct UnpermuteParams {
   struct Indices indices;  // each slot's row, or with BY_SLOT its expert
   struct Indices expert_map;
   struct Floats weights;
+  const T* addend;  // with HAS_ADDEND: each sum's first term
   T* out;
   int index_limit;  // a slot whose index is not below it is skipped
   int tokens;
@@ -80,7 +106,7 @@ struct StageInputParams {
 };
 
 // A stack of expert matrices. linear.cuh says what each kind of scale multiplies.
-struct Linear {
+struct Stack {
   const void* data;
   const void* scales;  // of blocks or of groups
   const unsigned char* zeros;
@@ -88,12 +114,15 @@ struct Linear {
   struct Floats biases;
 };
 
+struct Linear { struct Stack routed, shared; };
+
 struct GemvParams {
   struct Linear linear;
   const T* input;  // [tokens, INPUTS] in the first launch, and [slots, INPUTS] in the second
   long long input_stride;
   struct Indices ids, expert_map;
   struct Floats routing_weights;
+  const T* addend;  // with HAS_ADDEND: one more term of each token's sum
   T* output;  // [slots, CHANNELS] in the first launch, and [tokens, CHANNELS] in the second
 };
 

@@ -1,4 +1,5 @@
-// Sums each token's rows in slot order. Config: TOP_K, WEIGHTED, MAP_SIZE, BY_SLOT (the rows are in slot order).
+// Sums each token's rows in slot order.
+// Config: TOP_K, WEIGHTED, MAP_SIZE, HAS_ADDEND, BY_SLOT (the rows are in slot order).
 #include "rows.cuh"
 
 using Params = UnpermuteParams;
@@ -28,6 +29,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void unpermute(const Params p) 
   const Place place = place_of_thread();
   if (place.row >= p.tokens) return;
   float sum[VECTOR] = {};
+  if constexpr (HAS_ADDEND) load_floats(p.addend + place.row * WIDTH + place.column, sum);
   NO_UNROLL for (int first = 0; first < TOP_K; first += BATCH) {
     const auto slot = [&](int k) { return place.row * TOP_K + min(first + k, TOP_K - 1); };
     float weight[BATCH], values[BATCH][VECTOR];

@@ -18,7 +18,7 @@ import moe_hal as mh
 from moe_hal._base import errors
 from moe_hal._cli._shapes import SHAPES, Shape
 from moe_hal._frameworks import ITEM_SIZE
-from moe_hal.backends._gpu import experts, program
+from moe_hal.backends._gpu import pipeline, program
 from moe_hal.backends.cuda import _driver, _nvrtc
 from moe_hal.testing import Target, assert_close, assert_routing, random_weights, reference
 
@@ -82,8 +82,8 @@ def test_scratch_holds_only_each_slots_two_rows(card, fw, monkeypatch, model, fo
 def test_scratch_stays_under_the_cap_for_a_million_tokens(card, fw, monkeypatch, capability, format):
     driver, shape, tokens = card(capability), Shape(64, 8, 128, 1024), 1_000_003
     (x, routing), weights = blank_batch(fw, shape, format, tokens), blank_weights(fw, shape, format)
-    assert tokens * shape.top_k * shape.intermediate > 2 * experts.MAX_SCRATCH_BYTES
-    assert 0 < scratch_bytes(monkeypatch, fw, x, routing, weights) <= experts.MAX_SCRATCH_BYTES
+    assert tokens * shape.top_k * shape.intermediate > 2 * pipeline.MAX_SCRATCH_BYTES
+    assert 0 < scratch_bytes(monkeypatch, fw, x, routing, weights) <= pipeline.MAX_SCRATCH_BYTES
     assert driver.launches
 
 
@@ -117,9 +117,9 @@ def test_each_field_of_a_layers_launches_points_where_it_should(card, fw):
 
     assert (sort["ids.data"], sort["weights.data"], sort["slots"]) == (ids.data_ptr(), factors.data_ptr(), 1200)
     for gemm, linear in zip((first, second), weights.linears, strict=True):
-        assert gemm["weight_map"] == gemm["gemm.linear.data"] == linear.data.data_ptr()
-        assert gemm["gemm.linear.output_scales"] == linear.scale.data_ptr()
-        assert gemm["gemm.linear.biases.data"] == linear.bias.data_ptr()
+        assert gemm["weight_map"] == gemm["gemm.linear.routed.data"] == linear.data.data_ptr()
+        assert gemm["gemm.linear.routed.output_scales"] == linear.scale.data_ptr()
+        assert gemm["gemm.linear.routed.biases.data"] == linear.bias.data_ptr()
         assert (gemm["gemm.schedule"], gemm["gemm.slot_of_row"]) == (sort["schedule"], sort["slot_of_row"])
     assert (first["gemm.input"], first["gemm.row_weights"]) == (x.data_ptr(), sort["row_weights"])
     assert second["gemm.input"] == first["gemm.output"] != second["gemm.output"] == combine["rows"]

@@ -7,7 +7,7 @@ import pytest
 
 import moe_hal as mh
 from moe_hal._dispatch import dispatcher
-from moe_hal.backends._gpu import experts
+from moe_hal.backends._gpu import pipeline
 from moe_hal.backends.cuda import _driver, _nvrtc
 from moe_hal.testing import (
     assert_close,
@@ -219,7 +219,7 @@ def test_long_batches_are_chunked_under_the_cap(gpu, monkeypatch):
         allocate = row_allocator(columns, dtype, like)
         return allocate if dtype != "uint8" else lambda size, like: (sizes.append(size), allocate(size, like))[1]
 
-    monkeypatch.setattr(experts, "MAX_SCRATCH_BYTES", 10 << 20)
+    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 10 << 20)
     monkeypatch.setattr(gpu.fw, "row_allocator", recording_allocator)
     dispatcher.DISPATCHER.reset()
     assert_same_bits(mh.experts(x, routing, weights), whole)
