@@ -14,12 +14,6 @@ from moe_hal.testing import Target, targets
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def pytest_addoption(parser):
-    parser.addoption("--platform", help="run only the tests that use this platform, and fail if it is absent")
-    parser.addoption("--framework", help="give the `target` fixture this framework alone")
-    parser.addoption("--update-support", action="store_true", help="rewrite the files in expected_support/")
-
-
 def pytest_configure(config):
     # Tests never touch the user's cache. xdist's workers inherit the variable, and so share what they compile.
     if "MOE_HAL_CACHE_DIR" not in os.environ:
