@@ -29,6 +29,7 @@ def test_every_op_is_timed_beside_its_composite(target, capsys):
         "swiglu",
         "unpermute",
         "experts",
+        "masked_experts",
     ]
     for result in results.values():
         assert min(result["seconds"].values()) > 0
