@@ -11,7 +11,7 @@ from moe_hal._formats import Linear
 
 
 def _fp8_block(data: Any, scale: Any) -> Any:
-    return data * scale[np.arange(data.shape[0])[:, None] // 128, np.arange(data.shape[1]) // 128]
+    return data * scale[:, np.arange(data.shape[1]) // 128][np.arange(data.shape[0]) // 128]
 
 
 def _per_channel(data: Any, scale: Any) -> Any:

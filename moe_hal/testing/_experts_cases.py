@@ -67,19 +67,16 @@ class Layer:
         return "E={} H={} I={} K={} ".format(*self.sizes) + " ".join(filter(None, (*words, recipe_words(self.recipe))))
 
     def weights(self, seed: int = 0) -> ExpertWeights:
-        options = {name: getattr(self, name) for name in ("layout", "activation", "interleaved", "power_of_two_scales")}
-        format = FORMATS[self.quantization or "dense"]
-        return weights_by_recipe(self.sizes[:3], self.dtype, format, self.recipe, self.biases, seed, **options)
+        drawn = _drawn_weights(self, seed)
+        return dataclasses.replace(drawn, **{name: array.copy() for name, array in drawn.tensors().items()})
 
     def inputs(self, tokens: int, skew: float = 0.0) -> tuple[Any, Routing]:
         count, hidden, _, top_k = self.sizes
-        x = normal(np.random.default_rng(tokens), (tokens, hidden), self.dtype)
+        to_fp8 = FORMATS[self.quantization or "dense"].fp8_activations
         factors, ids = random_routing(tokens, count, top_k, skew=skew, seed=tokens)
-        if not FORMATS[self.quantization or "dense"].fp8_activations:
-            return x, Routing(factors, ids)
-        if self.weight_at == "input":
+        if to_fp8 and self.weight_at == "input":
             factors = np.exp2(np.rint(np.log2(factors)))  # exact products, so that the usual tolerance holds
-        return without_fp8_ties(x), Routing(factors, ids)
+        return _drawn_tokens(tokens, hidden, self.dtype, to_fp8).copy(), Routing(factors, ids)
 
     def run(self, trial: Trial, x: Any, routing: Routing, weights: ExpertWeights, **options: Any) -> Any:
         return trial.run(experts, x=x, routing=routing, weights=weights, weight_at=self.weight_at, **options)
@@ -90,6 +87,20 @@ class Layer:
 
     def check(self, trial: Trial, x: Any, routing: Routing, weights: ExpertWeights) -> None:
         self.compare(trial, self.run(trial, x, routing, weights), x, routing, weights)
+
+
+# Drawing inputs takes longer than most kernels do, so they are kept. Cases get copies, which they may spoil.
+@functools.cache
+def _drawn_weights(layer: Layer, seed: int) -> ExpertWeights:
+    options = {name: getattr(layer, name) for name in ("layout", "activation", "interleaved", "power_of_two_scales")}
+    format = FORMATS[layer.quantization or "dense"]
+    return weights_by_recipe(layer.sizes[:3], layer.dtype, format, layer.recipe, layer.biases, seed, **options)
+
+
+@functools.cache
+def _drawn_tokens(tokens: int, hidden: int, dtype: str, to_fp8: bool) -> Any:
+    x = normal(np.random.default_rng(tokens), (tokens, hidden), dtype)
+    return without_fp8_ties(x) if to_fp8 else x
 
 
 PLAIN = Layer(ALIGNED, "bfloat16")
@@ -229,7 +240,8 @@ def _check_other_biases(layer: Layer, trial: Trial) -> None:
 
 
 def _check_batch_invariance(layer: Layer, trial: Trial) -> None:
-    weights, (x, routing) = layer.weights(), layer.inputs(260, skew=1)
+    count = trial.invariance_batch(260)
+    weights, (x, routing) = layer.weights(), layer.inputs(count, skew=1)
 
     def run(tokens: Any) -> Any:
         return layer.run(trial, *_part(x, routing, tokens), weights, batch_invariant=True, repeat=False)
@@ -237,8 +249,8 @@ def _check_batch_invariance(layer: Layer, trial: Trial) -> None:
     with trial.step("a token's bits in different batches"):
         whole = run(slice(None))
         layer.compare(trial, whole, x, routing, weights)
-        for tokens in ([259], [5, 0, 170], np.arange(16), np.arange(200, 130, -1)):
-            assert_same_bits(run(tokens), whole[tokens], f"{len(tokens)} tokens' results alone and among 260")
+        for tokens in ([count - 1], [5, 0, count * 2 // 3], np.arange(16), np.arange(count * 10 // 13, count // 2, -1)):
+            assert_same_bits(run(tokens), whole[tokens], f"{len(tokens)} tokens' results alone and among {count}")
         x[1::2] = 1000
         assert_same_bits(run(slice(8))[::2], whole[:8:2], "results beside outliers and beside ordinary tokens")
 

@@ -54,8 +54,13 @@ def _compare(layer: Layer, trial: Trial, actual: Any, expected: Any) -> None:
     trial.compare(actual, expected, np.dtype(layer.dtype), tolerance(layer.dtype, layer.quantization))
 
 
+@functools.cache
+def _drawn_fp8_rows(tokens: int, hidden: int) -> tuple[Any, Any]:
+    return random_fp8_rows(np.random.default_rng(tokens), tokens, hidden)
+
+
 def _hidden_states(layer: Layer, tokens: int, fp8: bool) -> Any:
-    return random_fp8_rows(np.random.default_rng(tokens), tokens, layer.sizes[1]) if fp8 else layer.inputs(tokens)[0]
+    return tuple(part.copy() for part in _drawn_fp8_rows(tokens, layer.sizes[1])) if fp8 else layer.inputs(tokens)[0]
 
 
 def _masked_inputs(layer: Layer, fp8: bool, capacity: int, counts: Sequence[int], dtype: str) -> tuple[Any, Any]:
@@ -155,13 +160,14 @@ def _check_fp8_views(layer: Layer, trial: Trial) -> None:
 
 
 def _check_fp8_invariance(layer: Layer, trial: Trial) -> None:
-    weights, ((rows, scales), (factors, ids)) = layer.weights(), _fp8_inputs(layer, 70)
+    count = trial.invariance_batch(70)
+    weights, ((rows, scales), (factors, ids)) = layer.weights(), _fp8_inputs(layer, count)
     with trial.step("a token's bits in different batches"):
         whole = _check_experts_call(layer, trial, (rows, scales), Routing(factors, ids), weights, batch_invariant=True)
-        for part in ([69], [5, 0, 33]):
+        for part in ([count - 1], [5, 0, 33]):
             x, routing = (rows[part], scales[part]), Routing(factors[part], ids[part])
             alone = trial.run(experts, x=x, routing=routing, weights=weights, batch_invariant=True)
-            assert_same_bits(alone, whole[part], f"{len(part)} tokens' results alone and among 70")
+            assert_same_bits(alone, whole[part], f"{len(part)} tokens' results alone and among {count}")
 
 
 def _mapped_inputs(layer: Layer, fp8: bool, tokens: int, ids_dtype: str, map_dtype: str) -> tuple[Any, Routing, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -78,21 +79,25 @@ class Gemm(NamedTuple):
         )
 
     def arguments(self, rows: int, offsets: Any) -> dict[str, Any]:
-        rng, experts = np.random.default_rng(rows), len(offsets) - 1
-        format = FORMATS[self.quantization or "dense"]
-        linear = random_linear(rng, format, (experts, self.outputs, self.inputs), self.dtype, self.layout, self.recipe)
-        x = normal(rng, (rows, self.inputs), self.dtype)
-        return {
-            "rows": without_fp8_ties(x) if format.fp8_activations else x,
-            "weights": linear.data,
-            "offsets": np.asarray(offsets, getattr(offsets, "dtype", np.int32)),
-            "layout": self.layout,
-            "bias": None if self.bias_dtype is None else normal(rng, (experts, self.outputs), self.bias_dtype),
-            "scale": linear.scale,
-            "format": stated_format(linear),
-            **{name: part for name, part in linear.tensors().items() if name != "data"},
-            "power_of_two_scales": self.power_of_two_scales,
-        }
+        drawn = copy.deepcopy(_drawn_arguments(self, rows, len(offsets) - 1))
+        return drawn | {"offsets": np.asarray(offsets, getattr(offsets, "dtype", np.int32))}
+
+
+@functools.cache
+def _drawn_arguments(gemm: Gemm, rows: int, experts: int) -> dict[str, Any]:
+    rng, format = np.random.default_rng(rows), FORMATS[gemm.quantization or "dense"]
+    linear = random_linear(rng, format, (experts, gemm.outputs, gemm.inputs), gemm.dtype, gemm.layout, gemm.recipe)
+    x = normal(rng, (rows, gemm.inputs), gemm.dtype)
+    return {
+        "rows": without_fp8_ties(x) if format.fp8_activations else x,
+        "weights": linear.data,
+        "layout": gemm.layout,
+        "bias": None if gemm.bias_dtype is None else normal(rng, (experts, gemm.outputs), gemm.bias_dtype),
+        "scale": linear.scale,
+        "format": stated_format(linear),
+        **{name: part for name, part in linear.tensors().items() if name != "data"},
+        "power_of_two_scales": gemm.power_of_two_scales,
+    }
 
 
 PLAIN_GEMM = Gemm(256, 128, "bfloat16")

@@ -102,6 +102,13 @@ class Trial:
                 with self.step(f"{', '.join(group)}: {view.name}", view, group):
                     check()
 
+    def invariance_batch(self, tokens: int) -> int:
+        """How many tokens a case of batch invariance gets, if `tokens` reach a kernel's widest tiles.
+
+        The composites take such a batch one token at a time, so more than a few dozen would only repeat those calls.
+        """
+        return min(tokens, 39) if self.backend.startswith("composite") else tokens
+
     def place(self, name: str, array: Any) -> Placed:
         if not self.target.fw.has_dtype(array.dtype.name):
             raise _CannotPlaceError(f"{self.target.framework} {self.target.fw.version} has no {array.dtype}")
