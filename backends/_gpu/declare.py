@@ -25,7 +25,7 @@ def gpu_kernel(
     extras: tuple[str, ...] = (),
 ) -> Kernel:
     def gpu_of(call: Call) -> Gpu:
-        return runtime.gpu(call.fw.device(lead_tensor(call)).ordinal)
+        return runtime.gpu(call.fw, call.fw.device(lead_tensor(call)))
 
     def full_objection(call: Call) -> str | None:
         try:

@@ -34,4 +34,3 @@ FORMATS = {
     "fp8_channel": DeviceFormat("fp8", output_scales="scale"),
     "fp8_tensor": DeviceFormat("fp8", output_scales="scale"),
 }
-WITHOUT_FP8 = tuple(name for name, format in FORMATS.items() if format.header != "fp8")

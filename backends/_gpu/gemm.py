@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_hal.backends._gpu import params, rows
-from moe_hal.backends._gpu.formats import WITHOUT_FP8
+from moe_hal.backends._gpu.formats import FORMATS
 from moe_hal.backends._gpu.operands import ceil_div, tier_among
 from moe_hal.backends._gpu.program import Constants, Function
 from moe_hal.backends._gpu.projection import Projection
@@ -100,11 +100,20 @@ class GemmEngine:
         return tier_among([rows * spread // routed for rows in self.tiers(projection)], tokens)
 
 
+def weight_rows(projection: Projection) -> int:
+    """Of a job, for the kernels that take WEIGHT_ROWS from csrc/gpu/gemm_job.cuh."""
+    return 2 * FP8_BLOCK if projection.fp8 and projection.gated else 128
+
+
+def _objection_to_simt(gpu: Gpu, projection: Projection) -> str | None:
+    return projection.objection_to_vectors() if projection.fp8 else None  # its input is quantised in vectors
+
+
 def _plan_simt(problem: GemmProblem) -> Gemm:
-    tile_rows = (16, 64)[problem.tier]
+    tile_rows = (16, 32 if problem.projection.fp8 else 64)[problem.tier]
     constants, headers = {**problem.constants(), "TILE_ROWS": tile_rows}, problem.projection.headers()
     function = Function(problem.gpu, "gemm_simt.cu:gemm", params.GEMM, constants, Geometry(256), headers)
-    return Gemm(problem, function, tile_rows, 128)
+    return Gemm(problem, function, tile_rows, weight_rows(problem.projection))
 
 
-SIMT = GemmEngine("simt", WITHOUT_FP8, lambda gpu, projection: None, lambda projection: (16,), _plan_simt)
+SIMT = GemmEngine("simt", tuple(FORMATS), _objection_to_simt, lambda projection: (16,), _plan_simt)

@@ -75,10 +75,10 @@ def _objection_to_rows(gpu: Gpu, projection: Projection) -> str | None:
     return projection.objection_to_vectors()
 
 
-def _row_tuning(projection: Projection, slots: int) -> dict[str, int]:
+def _row_tuning(projection: Projection, slots: int, lanes: int) -> dict[str, int]:
     vectors = slots * projection.row_bytes // 16
     # The block size that leaves the fewest threads idle in the last pass.
-    sizes = (128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)
+    sizes = [n for n in ((128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)) if n % lanes == 0]
     if projection.bits == 4:  # unpacking is the limit, and more threads hide its latency better than more loads
         threads = min((*sizes, 64), key=lambda size: -vectors % size)
         return {"THREADS": threads, "LOADS": 4, "ROWS": 4, "BLOCKS_PER_SM": 768 // threads}
@@ -88,7 +88,7 @@ def _row_tuning(projection: Projection, slots: int) -> dict[str, int]:
 
 
 def _plan_rows(problem: GemvProblem) -> Gemv:
-    projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots)
+    projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots, problem.gpu.runtime.lanes)
     constants, threads, rows = {**problem.constants(), **tuning}, tuning["THREADS"], tuning["ROWS"]
     geometry = Geometry(threads, grid_y=problem.sums)
     function = Function(problem.gpu, "gemv_rows.cu:gemv", params.GEMV, constants, geometry, projection.headers())

@@ -45,8 +45,8 @@ def _token_range(engine: GemmEngine, call: GroupedGemmCall) -> range:
 
 def _prepare(engine: GemmEngine, gpu: Gpu, call: GroupedGemmCall) -> Runner:
     fw, device, projection = call.fw, call.fw.device(call.rows), projection_of(call)
-    source, starts = Rows(fw, call.rows, must_align=engine is not SIMT, gathered=True), Flat(fw, call.offsets)
-    readers = part_readers(fw, call.linear)
+    source = Rows(fw, call.rows, must_align=engine is not SIMT or projection.fp8, gathered=True)
+    starts, readers = Flat(fw, call.offsets), part_readers(fw, call.linear)
     experts, outputs, dtype = projection.experts, projection.outputs, projection.dtype
 
     gemm = engine.plan(GemmProblem(gpu, projection, engine.tier_of(projection, call.rows.shape[0])[0]))

@@ -6,7 +6,7 @@ import functools
 
 from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.declare import gpu_kernel
-from moe_hal.backends._gpu.operands import Flat, Rows, ceil_div
+from moe_hal.backends._gpu.operands import Flat, Rows
 from moe_hal.backends._gpu.program import Constants, Function, load
 from moe_hal.backends._gpu.runtime import Geometry, Gpu, Runtime
 from moe_hal.plugin import Kernel, RouteCall, RouterConfig, Routing, Runner, scores_and_choice
@@ -63,15 +63,13 @@ def constants(
         "REPLAY": replays,
         "ALIGNED": aligned,
         "WARPS": WARPS,
-        "LANES_PER_GROUP": 1 << max(32 // groups, 1).bit_length() - 1,
-        "GROUPS_PER_LANE": ceil_div(groups, 32),
     }
 
 
 def _function(gpu: Gpu, call: RouteCall, dtype: str, bias_dtype: str | None, scored: bool, aligned: bool) -> Function:
     options = {"replays": call.replay_ids is not None, "scored": scored, "aligned": aligned}
     own = constants(call.config, call.logits.shape[1], dtype, bias_dtype, **options)
-    return Function(gpu, "route.cu:route", params.ROUTE, own, Geometry(32 * WARPS))
+    return Function(gpu, "route.cu:route", params.ROUTE, own, Geometry(gpu.runtime.lanes * WARPS))
 
 
 def divisor_of(config: RouterConfig) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from moe_hal.plugin import Device, Framework
+
 # A loaded function's handle, the blocks along the grid's first axis, and the kernel's packed argument.
 Launch: TypeAlias = tuple[Any, int, bytes]
 
@@ -38,7 +40,8 @@ class Runtime:
 
     Attributes:
         name: Also the folder of csrc that holds the vendor's arch.cuh and kernels.
-        gpu: Opens the device with this ordinal.
+        lanes: Of a warp. That header calls it WARP_SIZE.
+        gpu: Opens a framework's device.
         objection: Why no kernel can run on a device, or None.
         compiler: Names the compiler and its options, for the kernel cache.
         compile: Takes an architecture, the main source and the files that it may include. Returns a module's bytes.
@@ -48,7 +51,8 @@ class Runtime:
     """
 
     name: str
-    gpu: Callable[[int], Gpu]
+    lanes: int
+    gpu: Callable[[Framework, Device], Gpu]
     objection: Callable[[Gpu], str | None]
     compiler: Callable[[], str]
     compile: Callable[[str, str, Mapping[str, str]], bytes]

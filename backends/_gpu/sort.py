@@ -86,7 +86,7 @@ class Sort:
             offsets=offsets,
             schedule=schedule,
             slots=slots,
-            slots_per_warp=32 * per_lane,
+            slots_per_warp=self.place.gpu.runtime.lanes * per_lane,
             alignment=self.alignment,
             tile_rows=self.tile_rows,
         )

@@ -179,7 +179,8 @@ def _enqueue(gpu: Gpu, stream: int, launches: Iterable[Launch]) -> None:
 
 RUNTIME = Runtime(
     name="cuda",
-    gpu=lambda ordinal: gpu_numbered(ordinal),  # looked up on each use, so that a test can stand in for the driver
+    lanes=32,
+    gpu=lambda fw, device: gpu_numbered(device.ordinal),  # looked up on each use, so that a test can stand in for it
     objection=lambda gpu: f"the GPU is sm_{gpu.capability}, older than sm_80" if gpu.capability < 80 else None,
     compiler=lambda: " ".join(["NVRTC", _nvrtc.version(), *_nvrtc.OPTIONS]),
     compile=lambda architecture, main, files: _nvrtc.compile_source(architecture, main, files)[0],

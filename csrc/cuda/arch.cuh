@@ -1,9 +1,14 @@
-// What the portable kernels in csrc/gpu need from NVIDIA: conversions, quick arithmetic, loads and launch ordering.
+// What the portable kernels in csrc/gpu need from NVIDIA: warps, conversions, quick arithmetic, loads and launch order.
 // Another vendor's arch.cuh defines the same names.
 #pragma once
 #include "types.cuh"
 
-constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int WARP_SIZE = 32;
+using LaneMask = u32;  // a bit for each lane
+constexpr LaneMask ALL_LANES = 0xffffffff;
+
+// The lanes that have the same `v`. Values that differ must differ in their lowest BITS.
+template <int BITS> INLINE LaneMask lanes_alike(int v) { return __match_any_sync(ALL_LANES, v); }
 
 INLINE float to_float(f16 v) {
   float f;

@@ -82,8 +82,16 @@ INLINE float float_at(const Floats& floats, i64 i) {
   return floats.dtype == BFLOAT16 ? to_float(bf16{bits}) : to_float(f16{bits});
 }
 
+INLINE LaneMask lane_bit(int lane) { return LaneMask(1) << lane; }
+template <class Mask> INLINE int count_bits(Mask bits) { return sizeof(Mask) == 8 ? __popcll(bits) : __popc(bits); }
+template <class Mask> INLINE int leading_zeros(Mask bits) { return sizeof(Mask) == 8 ? __clzll(bits) : __clz(bits); }
+// Counted from 1.
+template <class Mask> INLINE int first_bit(Mask bits) {
+  return sizeof(Mask) == 8 ? __ffsll(u64(bits)) : __ffs(u32(bits));
+}
+
 // Sums over the lanes whose numbers differ only in bits FIRST (inclusive) to END (exclusive), in a fixed order.
-template <int FIRST = 1, int END = 32> INLINE float warp_sum(float v) {
+template <int FIRST = 1, int END = WARP_SIZE> INLINE float warp_sum(float v) {
   UNROLL for (int bit = FIRST; bit < END; bit *= 2) v += __shfl_xor_sync(ALL_LANES, v, bit);
   return v;
 }

@@ -9,7 +9,7 @@
 #include "linear.cuh"
 
 constexpr int SLOTS = FIRST ? 1 : TOP_K;  // that a block sums over
-constexpr int WARPS = THREADS / 32, VECTOR = 128 / WEIGHT_BITS;
+constexpr int WARPS = THREADS / WARP_SIZE, VECTOR = 128 / WEIGHT_BITS;
 
 // What a block needs to know of each of its slots.
 struct Slot { int expert; float weight; };

@@ -89,7 +89,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
 
   UNROLL for (int row = 0; row < ROWS; ++row) {
     const float sum = warp_sum(sums[row]);
-    if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32][row] = sum;
+    if (threadIdx.x % WARP_SIZE == 0) warp_sums[threadIdx.x / WARP_SIZE][row] = sum;
   }
   __syncthreads();
   if (threadIdx.x >= BLOCK_CHANNELS) return;

@@ -58,7 +58,7 @@ struct SortParams {
   int* offsets;           // [EXPERTS + 1]
   struct Schedule* schedule;
   int slots;              // for schedule_offsets the rows, and for schedule_counts the capacity
-  int slots_per_warp;     // a multiple of 32
+  int slots_per_warp;     // a multiple of WARP_SIZE
   int alignment, tile_rows;
 };
 

@@ -3,9 +3,9 @@
 
 using Params = RouteParams;
 
-extern "C" __global__ __launch_bounds__(WARPS * 32) void route(const Params p) {
+extern "C" __global__ __launch_bounds__(WARPS * WARP_SIZE) void route(const Params p) {
   __shared__ WarpMemory memory[WARPS];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
   const i64 token = blockIdx.x * WARPS + warp;
   follow_previous_kernel();
   if (token >= p.tokens) return;

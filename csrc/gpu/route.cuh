@@ -4,23 +4,23 @@
 // head K times, so the lowest lane wins a tie and with it the lowest index.
 //
 // Config: Logit, B (of the bias), EXPERTS, TOP_K, GROUPS, KEPT_GROUPS, TOP2, HAS_BIAS, SCORING
-// (`given` if scores and choices come as fp32), BY_LOGIT, REPLAY, ALIGNED (rows and bias, to 16 bytes),
-// and the split of groups over lanes: LANES_PER_GROUP (a power of two) and GROUPS_PER_LANE.
+// (`given` if scores and choices come as fp32), BY_LOGIT, REPLAY, ALIGNED (rows and bias, to 16 bytes).
 #pragma once
 #include "common.cuh"
 
 constexpr bool SCORED = SCORING == Scoring::given, SOFTMAX = SCORING == Scoring::softmax;
-constexpr int GROUP_SIZE = EXPERTS / GROUPS;
+constexpr int GROUP_SIZE = EXPERTS / GROUPS, GROUPS_PER_LANE = ceil_div(GROUPS, WARP_SIZE);
+constexpr int LANES_PER_GROUP = power_of_two_within(WARP_SIZE / GROUPS);
 constexpr int SPAN = ceil_div(GROUP_SIZE, LANES_PER_GROUP);  // a lane's share of one group
 constexpr int RUN = SPAN * GROUPS_PER_LANE;
-constexpr bool FULL = RUN * 32 == EXPERTS;  // every lane's run is whole
+constexpr bool FULL = RUN * WARP_SIZE == EXPERTS;  // every lane's run is whole
 constexpr float LARGEST = 3.402823466e38f;
 
 // Unsigned keys order as their floats do, so that one redux instruction finds a maximum. No float has key 0.
 constexpr u32 INELIGIBLE = 0;
 
 struct alignas(16) WarpMemory {
-  u32 keys[32][RUN];
+  u32 keys[WARP_SIZE][RUN];
   u32 group_keys[GROUPS];
 };
 
@@ -135,18 +135,19 @@ template <int MERGED = 1, int GAP = 1> INLINE void sort_keys(u32 (&keys)[RUN]) {
 
 // The expert in lane `owner`'s run that has `key`. Equal keys of one run win consecutive rounds, in order.
 INLINE int find_expert(const WarpMemory& memory, int owner, u32 key) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % WARP_SIZE;
   const bool repeats = (key == __shfl_up_sync(ALL_LANES, key, 1)) & (owner == __shfl_up_sync(ALL_LANES, owner, 1));
-  int earlier_wins = __clz(~__ballot_sync(ALL_LANES, repeats && lane > 0 && lane < TOP_K) << (31 - lane));
+  const LaneMask repeating = __ballot_sync(ALL_LANES, repeats && lane > 0 && lane < TOP_K);
+  int earlier_wins = leading_zeros(~repeating << (WARP_SIZE - 1 - lane));
   Either<(RUN > 32), u64, u32>::type matches = 0;
   UNROLL for (int i = 0; i < RUN; ++i) matches |= decltype(matches)(memory.keys[owner][i] == key) << i;
   NO_UNROLL for (; earlier_wins > 0; --earlier_wins) matches &= matches - 1;
-  return run_of(owner).first_expert + (RUN > 32 ? __ffsll(matches) : __ffs(matches)) - 1;
+  return run_of(owner).first_expert + first_bit(matches) - 1;
 }
 
 // Lane k gets the k-th best expert, and lanes from TOP_K on get -1.
 INLINE int choose_experts(WarpMemory& memory, const Run& run, const float (&choice)[RUN]) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % WARP_SIZE;
   bool kept[GROUPS_PER_LANE] = {true};
   if constexpr (GROUPS > 1) choose_groups(memory, run, choice, kept);
 
@@ -156,15 +157,17 @@ INLINE int choose_experts(WarpMemory& memory, const Run& run, const float (&choi
     memory.keys[lane][i] = keys[i] = run.has(i) && kept[i / SPAN] ? key_of(choice[i]) : INELIGIBLE;
   sort_keys(keys);
 
-  u32 won_key = 0, won_by = 1;
+  u32 won_key = 0;
+  LaneMask won_by = 1;
   UNROLL for (int k = 0; k < TOP_K; ++k) {
-    const u32 best = __reduce_max_sync(ALL_LANES, keys[0]), leaders = __ballot_sync(ALL_LANES, keys[0] == best);
-    const bool wins = (leaders & ((2u << lane) - 1)) == 1u << lane;
+    const u32 best = __reduce_max_sync(ALL_LANES, keys[0]);
+    const LaneMask leaders = __ballot_sync(ALL_LANES, keys[0] == best);
+    const bool wins = (leaders & ((LaneMask(2) << lane) - 1)) == lane_bit(lane);
     UNROLL for (int i = 0; i < RUN; ++i) keys[i] = !wins ? keys[i] : i + 1 < RUN ? keys[i + 1] : INELIGIBLE;
     if (lane == k) won_key = best, won_by = leaders;
   }
   __syncwarp();
-  const int expert = find_expert(memory, __ffs(won_by) - 1, won_key);
+  const int expert = find_expert(memory, first_bit(won_by) - 1, won_key);
   return lane < TOP_K ? expert : -1;
 }
 
@@ -179,7 +182,7 @@ INLINE float normalize(const RouteParams& p, float weight) {
 struct Routed { int id; float weight; };
 
 INLINE Routed route_token(const RouteParams& p, WarpMemory& memory, i64 token, const Logit* logits) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % WARP_SIZE;
   const Run run = run_of(lane);
   float choice[RUN], bias[RUN];
   Scorer score;

@@ -2,20 +2,21 @@
 // Config: EXPERTS (at most 1,024), THREADS, MAP_SIZE (see local_id).
 #include "schedule.cuh"
 
-constexpr int WARPS = THREADS / 32;
+constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr int OWNED = ceil_div(EXPERTS, THREADS);  // consecutive experts that each thread accounts for
+constexpr int ID_BITS = 11;                        // tell every expert, and -1, apart
 
 using Params = SortParams;
 
 // Combines the values of all earlier threads, and in `total` those of all threads. Zero must be neutral.
 template <class Combine> INLINE i64 scan_block(i64 value, i64& total, Combine combine) {
   __shared__ i64 warp_totals[WARPS];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  UNROLL for (int step = 1; step < 32; step *= 2) {
+  const int lane = threadIdx.x % WARP_SIZE, warp = threadIdx.x / WARP_SIZE;
+  UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) {
     const i64 earlier = __shfl_up_sync(ALL_LANES, value, step);
     if (lane >= step) value = combine(earlier, value);
   }
-  if (lane == 31) warp_totals[warp] = value;
+  if (lane == WARP_SIZE - 1) warp_totals[warp] = value;
   __syncthreads();
   i64 before = __shfl_up_sync(ALL_LANES, value, 1);
   if (lane == 0) before = 0;
@@ -43,9 +44,9 @@ INLINE int first_slot_of(const Params& p, int block) {
 
 // Each warp has a run of consecutive slots. `visit` gets a slot and its expert, or -1, in every lane.
 template <class Visit> INLINE void for_each_slot(const Params& p, Visit visit) {
-  const int first = (blockIdx.x * WARPS + threadIdx.x / 32) * p.slots_per_warp;
-  for (int base = first; base < min(first + p.slots_per_warp, p.slots); base += 32) {
-    const int slot = base + threadIdx.x % 32;
+  const int first = (blockIdx.x * WARPS + threadIdx.x / WARP_SIZE) * p.slots_per_warp;
+  for (int base = first; base < min(first + p.slots_per_warp, p.slots); base += WARP_SIZE) {
+    const int slot = base + threadIdx.x % WARP_SIZE;
     visit(slot, slot < p.slots ? expert_of<MAP_SIZE>(p.ids, p.expert_map, EXPERTS, slot) : -1);
   }
 }
@@ -80,8 +81,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void count_slots(const Params p
 extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Params p) {
   __shared__ int cursor[WARPS][EXPERTS];  // first a warp's count for an expert, then its next row
   __shared__ int earlier[EXPERTS], later[EXPERTS];  // counts of the other blocks' slots
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  for (int e = lane; e < EXPERTS; e += 32) cursor[warp][e] = 0;
+  const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+  for (int e = lane; e < EXPERTS; e += WARP_SIZE) cursor[warp][e] = 0;
   for (int e = threadIdx.x; e < EXPERTS; e += THREADS) earlier[e] = later[e] = 0;
   __syncthreads();
   follow_previous_kernel();
@@ -135,8 +136,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void place_slots(const Param
   __syncthreads();
 
   for_each_slot(p, [&](int slot, int expert) {
-    const u32 alike = __match_any_sync(ALL_LANES, expert);
-    const int row = expert < 0 ? -1 : cursor[warp][expert] + __popc(alike & ((1u << lane) - 1));
+    const LaneMask alike = lanes_alike<ID_BITS>(expert);
+    const int row = expert < 0 ? -1 : cursor[warp][expert] + count_bits(alike & (lane_bit(lane) - 1));
     __syncwarp();
     if (p.row_of && slot < p.slots) p.row_of[slot] = row;
     if (expert >= 0) {

@@ -25,6 +25,7 @@ template <class A, class B> struct Either<true, A, B> { using type = A; };
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
 INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
+INLINE constexpr int power_of_two_within(int n) { return n < 2 ? 1 : 2 * power_of_two_within(n / 2); }
 
 enum class Scoring { given, softmax, sigmoid, sqrtsoftplus };
 enum class WeightAt { output, activation, input };

@@ -120,7 +120,7 @@ def _pairwise_layers():
         (90, "mma", 2, "bf16"),
         (80, "simt", 2, "fp32 bf16 int8"),
         (90, "simt", 2, "fp32 fp16"),
-        (90, "simt", 1, "int4_zeros nvfp4"),
+        (90, "simt", 1, "int4_zeros nvfp4 fp8"),
         (100, "gemv", 1, "bf16"),
         (100, "mma", 1, "bf16 mxfp4"),
         (120, "gemv", 1, "fp8"),

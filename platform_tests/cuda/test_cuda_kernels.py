@@ -67,8 +67,6 @@ def check_experts(x, routing, weights, backend, dtype="bfloat16", weight_at="out
 
 def serves(kernel, kind):
     """A kernel that declines anything else fails its test."""
-    if kernel == "simt":
-        return "fp8" not in kind
     return kernel != "gemv" or "in_out" not in kind or "dense" in kind
 
 

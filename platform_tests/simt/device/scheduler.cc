@@ -134,7 +134,7 @@ void fail(const char* why) {
 }
 
 const Meeting& meet(char operation, Bits value) {
-  if (filling->present && operation != operation_met) fail("the lanes of a wave are at different cross-lane operations");
+  if (filling->present && operation != operation_met) fail("a wave's lanes are at different cross-lane operations");
   operation_met = operation;
   filling->values[lane()] = value;
   filling->present |= 1ull << lane();
