@@ -87,7 +87,9 @@ def test_the_permute_switch_takes_the_five_steps(in_advance, monkeypatch):
     assert (swiglu.row_scale is not None, unpermute.weights is None) == (in_advance, in_advance)
 
 
-def test_fp8_rows_are_taken_with_their_scales(target):
+@pytest.mark.parametrize("permute", [0, 1])
+def test_fp8_rows_are_taken_with_their_scales(target, permute, monkeypatch):
+    set_switches(monkeypatch, permute, 0)
     if not target.fw.has_dtype("float8_e4m3fn"):
         pytest.skip("needs FP8 tensors")
     values, scales = X.astype("float32").astype("float8_e4m3fn"), np.tile(np.float32([0.5, 2]), (len(X), 1))

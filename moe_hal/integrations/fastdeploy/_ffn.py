@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 
-from moe_hal import ExpertWeights, UnsupportedError, experts
+from moe_hal import ExpertWeights, UnsupportedError, experts, masked_experts
 from moe_hal.integrations.fastdeploy._conventions import is_on, untracked
 from moe_hal.plugin import (
     FP8_BLOCK,
@@ -30,7 +30,8 @@ def moe_ffn(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: ExpertWe
     """Each token of `x` [T,H] through its experts, weighted and summed to [T,H]. An id of -1 is skipped.
 
     FD_USE_PHI_MOE_PERMUTE=1 takes the path permute, batched GEMM, SwiGLU, batched GEMM, unpermute.
-    FD_MOE_PROB_IN_ADVANCE=1 applies the routing weight in the SwiGLU. Nothing waits for a CUDA device.
+    FD_MOE_PROB_IN_ADVANCE=1 applies the routing weight in the SwiGLU. FD_DETERMINISTIC_MODE=1 makes a token's bits
+    independent of the batch, and overrides the first switch. Nothing waits for a CUDA device.
 
     Args:
         weights: FastDeploy's float tensors are "in_out" on CUDA and HPU, and "out_in" on XPU and the CPU. Its wint8
@@ -55,8 +56,9 @@ def ep_prefill_ffn(
             may be empty, as it is when DeepEP does not count. Paddle's own ops wait for the host, so they
             are used only if it shows that DeepEP has waited too.
     """
-    x = _dequantized(recv_x, recv_topk_idx, weights) if isinstance(recv_x, tuple | list) else recv_x
-    call, counts = _as_call(x, recv_topk_idx, recv_topk_weights, weights), recv_num_tokens_per_expert_list
+    x, scales = _fp8_rows(recv_x, recv_topk_idx, weights) if isinstance(recv_x, tuple | list) else (recv_x, None)
+    call = _as_call(x, recv_topk_idx, recv_topk_weights, weights)._replace(x_scale=scales)
+    counts = recv_num_tokens_per_expert_list
     counts = list(counts.tolist() if hasattr(counts, "tolist") else counts)
     if len(counts) not in (0, weights.num_experts) or not all(
         isinstance(n, numbers.Integral) and n >= 0 for n in counts
@@ -67,9 +69,24 @@ def ep_prefill_ffn(
     return _run(call, may_wait=any(counts))
 
 
-def _dequantized(pair: Sequence[Tensor], ids: Tensor, weights: ExpertWeights) -> Tensor:
+def ep_decode_ffn(recv_x: Tensor | tuple[Tensor, Tensor], counts: Tensor, weights: ExpertWeights) -> Tensor:
+    """The unweighted experts, on the rows [E,capacity,H] that DeepEP's low-latency dispatch hands over."""
+    parts: list[Tensor] = [untracked("recv_x", part) for part in (recv_x if isinstance(recv_x, tuple) else [recv_x])]
+    pair, shape, fw = len(parts) == 2, parts[0].shape, framework_of(counts, "counts")
+    if not is_on("FD_DETERMINISTIC_MODE"):
+        return masked_experts(tuple(parts) if pair else parts[0], counts, weights)
+    # Only `experts` promises batch invariance. To it each row is a token with one expert, or none if it is dead.
+    with fw.plain_arithmetic(counts):
+        live = fw.arange(shape[1], counts).reshape([1, -1]) < fw.cast(counts, "int32").reshape([-1, 1])
+        ids = fw.where(live, fw.arange(shape[0], counts).reshape([-1, 1]), -1).reshape([-1, 1])
+        routing = fw.cast(live, "float32").reshape([-1, 1]), ids
+        parts = [part.reshape([-1, part.shape[2]]) for part in parts]
+    return experts(tuple(parts) if pair else parts[0], routing, weights, batch_invariant=True).reshape(shape)
+
+
+def _fp8_rows(pair: Sequence[Tensor], ids: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
     values, scales = pair
-    # The op's own checks come only after these rows have been widened.
+    # On the path that widens these rows, the op's own checks would come too late.
     rows, hidden = check_tensor(
         "recv_x[0]", values, ("N", getattr(weights, "hidden_size", "H")), ("float8_e4m3fn",), None
     )
@@ -78,14 +95,18 @@ def _dequantized(pair: Sequence[Tensor], ids: Tensor, weights: ExpertWeights) ->
         raise ValueError(f"recv_topk_idx has {rows * top_k} slots; expected 0 to {MAX_ROWS}")
     blocks = -(-hidden // FP8_BLOCK)
     check_tensor("recv_x[1]", scales, (rows, blocks), ("float32",), ("recv_x[0]", values))
-    fw = framework_of(values)
     if hidden % FP8_BLOCK:
         raise ValueError(f"recv_x[0] has {hidden} columns; expected a multiple of {FP8_BLOCK}")
+    return values, untracked("recv_x[1]", scales)
+
+
+def _dequantized(values: Tensor, scales: Tensor) -> Tensor:
+    fw, (rows, hidden), blocks = framework_of(values), values.shape, scales.shape[1]
     if rows == 0:
         return fw.zeros((0, hidden), "bfloat16", values)
     with fw.plain_arithmetic(values):
-        wide = fw.cast(fw.detach(values), "float32").reshape([rows, blocks, FP8_BLOCK])
-        return fw.cast(wide * fw.detach(scales).reshape([rows, blocks, 1]), "bfloat16").reshape([rows, hidden])
+        wide = fw.cast(values, "float32").reshape([rows, blocks, FP8_BLOCK])
+        return fw.cast(wide * scales.reshape([rows, blocks, 1]), "bfloat16").reshape([rows, hidden])
 
 
 def _as_call(x: Tensor, ids: Tensor, routing_weights: Tensor, weights: ExpertWeights) -> ExpertsCall:
@@ -97,17 +118,21 @@ def _as_call(x: Tensor, ids: Tensor, routing_weights: Tensor, weights: ExpertWei
     # A bias added after the down projection would miss a weight that was applied before it.
     in_advance = is_on("FD_MOE_PROB_IN_ADVANCE") and weights.down_bias is None
     x, routing_weights = untracked("x", x), untracked("topk_weights", routing_weights)
-    return ExpertsCall(framework_of(x, "x"), x, routing_weights, ids, weights, "activation" if in_advance else "output")
+    at, invariant = "activation" if in_advance else "output", is_on("FD_DETERMINISTIC_MODE")
+    return ExpertsCall(framework_of(x, "x"), x, routing_weights, ids, weights, at, invariant)
 
 
 def _run(call: ExpertsCall, may_wait: bool) -> Tensor:
     def by(backend: str | None) -> Tensor:
+        x, routing = call.x if call.x_scale is None else (call.x, call.x_scale), (call.routing_weights, call.ids)
         return experts(
-            call.x, (call.routing_weights, call.ids), call.weights, weight_at=call.weight_at, backend=backend
+            x, routing, call.weights, weight_at=call.weight_at, batch_invariant=call.batch_invariant, backend=backend
         )
 
-    if not is_on("FD_USE_PHI_MOE_PERMUTE"):
+    if call.batch_invariant or not is_on("FD_USE_PHI_MOE_PERMUTE"):
         return by(None)
+    if call.x_scale is not None:
+        call = call._replace(x=_dequantized(call.x, call.x_scale), x_scale=None)
     if may_wait and call.fw.name == "paddle" and call.weights.layout == "in_out":
         try:
             return by("paddle_native")
