@@ -7,6 +7,7 @@ Arguments after `--` go to pytest, except `--require-hardware`, which turns a pl
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 import site
@@ -148,6 +149,20 @@ def expose_preinstalled_packages(session: nox.Session) -> None:
 def preinstalled_numpy() -> list[str]:
     """A pin. The newest ml_dtypes would bring NumPy 2, which a framework that was built against NumPy 1 cannot use."""
     return [f"numpy=={numpy.version}" for numpy in importlib.metadata.distributions(name="numpy")][:1]
+
+
+@nox.session
+def fastdeploy(session: nox.Session) -> None:
+    """Test the plugin on the CPU in the FastDeploy 2.6 that is installed beside nox, and run its operator tests."""
+    if not importlib.util.find_spec("fastdeploy"):
+        session.skip("FastDeploy is not installed beside nox")
+    session.env["CUDA_VISIBLE_DEVICES"] = ""
+    if session.venv_backend != "none":
+        expose_preinstalled_packages(session)
+        session.install("--no-deps", ".")  # for the entry point
+    install(session, *group("test"), *preinstalled_numpy())
+    pytest(session, "platform_tests/fastdeploy_plugin", "--real-fastdeploy")
+    session.run("python", "platform_tests/fastdeploy_plugin/run_operator_tests.py")
 
 
 def add_platform_session(platform: str) -> None:

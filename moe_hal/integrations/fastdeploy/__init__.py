@@ -5,6 +5,7 @@ Like FastDeploy's own ops, the functions ignore autograd. They take Paddle, PyTo
 
 from moe_hal.integrations.fastdeploy._ffn import ep_prefill_ffn, moe_ffn
 from moe_hal.integrations.fastdeploy._fused import fused_expert_moe
+from moe_hal.integrations.fastdeploy._plugin import register
 from moe_hal.integrations.fastdeploy._routing import (
     get_moe_scores,
     grouped_topk,
@@ -26,4 +27,5 @@ __all__ = [
     "moe_topk_select",
     "noaux_tc",
     "noaux_tc_redundant",
+    "register",
 ]
