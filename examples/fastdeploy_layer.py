@@ -31,6 +31,7 @@ class FusedMoE(paddle.nn.Layer):
             topk_reduce_func=lambda weights: weights.sum(axis=-1, keepdim=True) + 1e-20,
             use_fused_cast=mh.platform_of(x).is_cuda(),
         )
+        # As FastDeploy holds floats on CUDA and HPU. On XPU and the CPU its own are "out_in".
         weights = mh.ExpertWeights(self.up_gate_proj_weight, self.down_proj_weight, layout="in_out")
         return moe_ffn(x, topk_ids, topk_weights, weights)
 
