@@ -8,7 +8,18 @@ from moe_hal._contract import Activation, ExpertWeights, Permuted, RouterConfig,
 from moe_hal._dispatch.dispatcher import Explanation
 from moe_hal._dispatch.platform import Platform, current_platform, platform_of
 from moe_hal._layer import MoELayer
-from moe_hal._ops import experts, explain, grouped_gemm, masked_experts, permute, route, swiglu, unpermute
+from moe_hal._ops import (
+    experts,
+    explain,
+    grouped_gemm,
+    layer,
+    masked_experts,
+    permute,
+    route,
+    router_logits,
+    swiglu,
+    unpermute,
+)
 from moe_hal._warmup import warmup
 
 __version__ = "0.1.0"
@@ -28,10 +39,12 @@ __all__ = [
     "experts",
     "explain",
     "grouped_gemm",
+    "layer",
     "masked_experts",
     "permute",
     "platform_of",
     "route",
+    "router_logits",
     "swiglu",
     "unpermute",
     "warmup",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,19 +15,23 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    LayerCall,
     MaskedExpertsCall,
     PermuteCall,
     Permuted,
     RouteCall,
     RouterConfig,
+    RouterLogitsCall,
     Routing,
     SwigluCall,
     UnpermuteCall,
     as_activation,
     finish_weights,
+    for_kernels,
     rows_and_scales,
 )
 from moe_hal._dispatch.dispatcher import Explanation, choose, forced_backend, runner_for
+from moe_hal._dispatch.record import record_ids
 from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import Tensor
 from moe_hal._frameworks.tracing import outside_paddle_graph
@@ -44,20 +47,43 @@ def _make_and_run(lead: Tensor, backend: str | None, make_call: Callable[..., Ca
     return _run(make_call(lead, *rest), backend)
 
 
-def _route_call(
-    logits: Tensor, config: RouterConfig, bias: Tensor | None, replay_ids: Tensor | None, choice: Tensor | None = None
-) -> RouteCall:
+def _router_logits_call(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> RouterLogitsCall:
+    return RouterLogitsCall(adapter_for(x, "x"), x, weight, bias, batch_invariant)
+
+
+def router_logits(
+    x: Tensor, weight: Tensor, *, bias: Tensor | None = None, batch_invariant: bool = False, backend: str | None = None
+) -> Tensor:
+    """`x @ weight.T + bias` as fp32 [T,E], from `x` [T,H], `weight` [E,H] and `bias` [E], each of any float dtype.
+
+    Sums are in fp32 or better, whatever the framework's autocast and TF32 settings.
+
+    Args:
+        batch_invariant: Makes a token's bits independent of the rest of the batch.
+    """
+    return outside_paddle_graph(_make_and_run, x, backend, _router_logits_call, weight, bias, batch_invariant)
+
+
+def _check_config(config: RouterConfig) -> None:
     if not isinstance(config, RouterConfig):
         raise TypeError(f"config is a {type(config).__name__}; expected a RouterConfig")
-    if config.topk_reduce_func is not None:
-        config = dataclasses.replace(config, renormalize=False, scale=1.0, topk_reduce_func=None)
-    return RouteCall(adapter_for(logits, "logits"), logits, config, bias, replay_ids, choice)
 
 
-def _run_route(
-    logits: Tensor, backend: str | None, config: RouterConfig, bias: Tensor, replay_ids: Tensor, choice: Tensor
-) -> Routing:
-    call = _route_call(logits, config, bias, replay_ids, choice)
+def _route_call(
+    logits: Tensor,
+    config: RouterConfig,
+    bias: Tensor | None,
+    replay_ids: Tensor | None,
+    batch_invariant: bool,
+    choice: Tensor | None = None,
+) -> RouteCall:
+    _check_config(config)
+    fw = adapter_for(logits, "logits")
+    return RouteCall(fw, logits, for_kernels(config), bias, replay_ids, choice, batch_invariant)
+
+
+def _run_route(logits: Tensor, backend: str | None, config: RouterConfig, *rest: Any) -> Routing:
+    call = _route_call(logits, config, *rest)
     routing: Routing = _run(call, backend)
     if config.topk_reduce_func is None:
         return routing
@@ -70,6 +96,7 @@ def route(
     *,
     bias: Tensor | None = None,
     replay_ids: Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Routing:
     """Choose `config.top_k` experts for each row of `logits` [T,E]. All arithmetic is fp32.
@@ -81,13 +108,14 @@ def route(
     Args:
         bias: [E] or [1,E]. It affects the choice alone.
         replay_ids: [T,K] ids to use instead of choosing. One that is out of range is kept, with weight 0.
+        batch_invariant: Makes a token's bits independent of the rest of the batch.
     """
-    return outside_paddle_graph(_run_route, logits, backend, config, bias, replay_ids, None)
+    return outside_paddle_graph(_run_route, logits, backend, config, bias, replay_ids, batch_invariant)
 
 
 def select(scores: Tensor, choice: Tensor, config: RouterConfig, *, backend: str | None = None) -> Routing:
     """`route` for a caller that has already computed `scores` and `choice = scores + bias`."""
-    return outside_paddle_graph(_run_route, scores, backend, config, None, None, choice)
+    return outside_paddle_graph(_run_route, scores, backend, config, None, None, False, choice)
 
 
 def _permute_call(x: Tensor, ids: Tensor, num_experts: int, alignment: int) -> PermuteCall:
@@ -263,6 +291,64 @@ def masked_experts(
     return outside_paddle_graph(_make_and_run, rows, backend, _masked_experts_call, counts, weights, scales, out)
 
 
+def _layer_call(x: Tensor, config: RouterConfig, record: Any, **arguments: Any) -> LayerCall:
+    _check_config(config)
+    return LayerCall(adapter_for(x, "x"), x, config=config, returns_ids=record is not None, **arguments)
+
+
+def run_layer(call: LayerCall, record: Any, backend: str | None) -> Tensor:
+    output, ids = _run(call, backend)
+    if record is not None:
+        record_ids(call.fw, record, ids, call.router_weight.shape[0], may_skip=call.replay_ids is not None)
+    return output
+
+
+def _make_and_run_layer(x: Tensor, config: RouterConfig, record: Any, backend: str | None, arguments: Any) -> Tensor:
+    return run_layer(_layer_call(x, config, record, **arguments), record, backend)
+
+
+def layer(
+    x: Tensor,
+    router_weight: Tensor,
+    config: RouterConfig,
+    weights: ExpertWeights,
+    *,
+    selection_bias: Tensor | None = None,
+    logit_bias: Tensor | None = None,
+    shared: ExpertWeights | None = None,
+    shared_gate: Tensor | None = None,
+    replay_ids: Tensor | None = None,
+    record: Any = None,
+    weight_at: str = "output",
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`router_logits`, `route`, `experts` and a shared expert as one op, from `x` [T,H] to the same shape and dtype.
+
+    Args:
+        router_weight, logit_bias: [E,H] and [E], the router's linear layer.
+        selection_bias, replay_ids: `route`'s `bias` and `replay_ids`.
+        shared: One more expert, of any width and format, that every token goes through unscaled.
+        shared_gate: [1,H]. The shared expert's output is multiplied by `sigmoid(x @ shared_gate.T)`.
+        record: Receives the ids: an integer tensor [T,K], or a function of them.
+        weight_at, batch_invariant, out: As in `experts`. Invariance covers the router too.
+    """
+    arguments = {
+        "router_weight": router_weight,
+        "weights": weights,
+        "selection_bias": selection_bias,
+        "logit_bias": logit_bias,
+        "shared": shared,
+        "shared_gate": shared_gate,
+        "replay_ids": replay_ids,
+        "weight_at": weight_at,
+        "batch_invariant": batch_invariant,
+        "out": out,
+    }
+    return outside_paddle_graph(_make_and_run_layer, x, config, record, backend, arguments)
+
+
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
     route: _route_call,
     permute: _permute_call,
@@ -271,6 +357,8 @@ _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
     unpermute: _unpermute_call,
     experts: _experts_call,
     masked_experts: _masked_experts_call,
+    router_logits: _router_logits_call,
+    layer: _layer_call,
 }
 
 

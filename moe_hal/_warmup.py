@@ -8,13 +8,17 @@ from moe_hal._base.limits import MAX_ROWS, MAX_TOP_K
 from moe_hal._base.validate import check_choice, check_count
 from moe_hal._contract import ExpertWeights, RouterConfig
 from moe_hal._frameworks import FLOATS, Tensor, framework_of
-from moe_hal._ops import experts, route
+from moe_hal._ops import experts, explain, route
 
 
 def token_counts(max_tokens: int) -> list[int]:
     """A kernel serves a range of batch sizes, and past four tokens no range falls between two powers of two."""
     sizes = [3, *(1 << power for power in range(max_tokens.bit_length() + 1))]
     return sorted({min(size, max_tokens) for size in sizes})
+
+
+def default_dtype(weights: ExpertWeights) -> str:
+    return "bfloat16" if weights.quantization else framework_of(weights.down).dtype(weights.down)
 
 
 def warmup(
@@ -40,7 +44,7 @@ def warmup(
         raise TypeError(f"weights is a {type(weights).__name__}; expected an ExpertWeights")
     like = weights.down
     fw = framework_of(like)
-    dtype = dtype or ("bfloat16" if weights.quantization else fw.dtype(like))
+    dtype = dtype or default_dtype(weights)
     check_choice("dtype", dtype, FLOATS)
     check_choice("logits_dtype", logits_dtype, FLOATS)
     top_k = router.top_k if isinstance(router, RouterConfig) else check_count("router", router, MAX_TOP_K)
@@ -48,7 +52,10 @@ def warmup(
 
     for tokens in token_counts(max_tokens):
         if isinstance(router, RouterConfig):
-            route(fw.zeros((tokens, weights.num_experts), logits_dtype, like), router, bias=bias, backend=backend)
+            logits = fw.zeros((tokens, weights.num_experts), logits_dtype, like)
+            route(logits, router, bias=bias, backend=backend)
+            if batch_invariant:  # planned and not run, since a composite would go through every tile
+                explain(route, logits, router, bias=bias, batch_invariant=True, backend=backend)
         ids = np.full((tokens, top_k), -1, np.int32)
         ids[0, 0] = 0  # one live slot reaches every stage, and the skipped ones cost nothing
         routing = fw.zeros(ids.shape, "float32", like), fw.from_numpy(ids, fw.device(like))

@@ -9,11 +9,13 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    LayerCall,
     MaskedExpertsCall,
     PermuteCall,
     Permuted,
     RouteCall,
     RouterConfig,
+    RouterLogitsCall,
     Routing,
     SwigluCall,
     UnpermuteCall,
@@ -26,6 +28,7 @@ from moe_hal._contract import (
 )
 from moe_hal._dispatch.backend import Backend, Evidence, Kernel, Runner, any_count
 from moe_hal._dispatch.dispatcher import run_primitive
+from moe_hal._dispatch.parts import layer_from_parts
 from moe_hal._dispatch.platform import hardware_of, platform_of
 from moe_hal._dispatch.tracing import run_call
 from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, round_rows_to_fp8
@@ -35,9 +38,8 @@ from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
 from moe_hal._frameworks.writes import spread
 from moe_hal._kit.cache import cached_build
 from moe_hal._kit.primitives import experts_from_primitives
-from moe_hal._kit.routing import route_by, router_logits, router_objection
+from moe_hal._kit.routing import route_by, router_objection
 from moe_hal._kit.saving import refuse_save_pretrained
-from moe_hal._kit.tiles import in_equal_tiles
 from moe_hal._kit.vendor import (
     aligned,
     dtype_objection,
@@ -70,12 +72,14 @@ __all__ = [
     "Kernel",
     "KernelFailedError",
     "KernelUnavailable",
+    "LayerCall",
     "Linear",
     "MaskedExpertsCall",
     "PermuteCall",
     "Permuted",
     "RouteCall",
     "RouterConfig",
+    "RouterLogitsCall",
     "Routing",
     "Runner",
     "SwigluCall",
@@ -97,16 +101,15 @@ __all__ = [
     "hardware_of",
     "hold_weights",
     "host_bounds",
-    "in_equal_tiles",
     "in_range",
     "join_chunks",
+    "layer_from_parts",
     "lead_tensor",
     "make_finite",
     "platform_of",
     "refuse_save_pretrained",
     "round_rows_to_fp8",
     "route_by",
-    "router_logits",
     "router_objection",
     "run_call",
     "run_primitive",

@@ -1,7 +1,7 @@
 """Which form of each op suits which device.
 
-Every op has a "static" kernel, which is last and never objects. Its shapes depend on the call's shapes alone,
-it never waits for the device, and it needs no sort, scatter or integer sum.
+Every op but `layer` has a "static" kernel, which is last and never objects. Its shapes depend on the call's shapes
+alone, it never waits for the device, and it needs no sort, scatter or integer sum.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal.backends.composite import _extras, _gemm, _route, _rows
+from moe_hal.backends.composite import _extras, _gemm, _logits, _route, _rows
 from moe_hal.plugin import (
     FORMATS,
     SCORINGS,
@@ -21,11 +21,13 @@ from moe_hal.plugin import (
     MaskedExpertsCall,
     PermuteCall,
     RouteCall,
+    RouterLogitsCall,
     Runner,
     SwigluCall,
     Tensor,
     UnpermuteCall,
     any_count,
+    layer_from_parts,
     lead_tensor,
     platform_of,
     run_primitive,
@@ -97,17 +99,21 @@ _STATIC: dict[type, tuple[str, Runner]] = {
     UnpermuteCall: ("unpermute", _rows.unpermute),
     ExpertsCall: ("experts", functools.partial(_extras.experts, run=_run_within_static, unrounded=_unrounded_by_tiles)),
     MaskedExpertsCall: ("masked_experts", functools.partial(_extras.masked_experts, run=_run_within_static)),
+    RouterLogitsCall: ("router_logits", _logits.router_logits),
 }
 
 
-_kernel = functools.partial(
-    Kernel,
-    formats=tuple(FORMATS),
-    activations=tuple(_rows.ACTIVATIONS),
-    scorings=SCORINGS,
-    token_range=any_count,
-    extras=("fp8_x", "expert_map"),
-)
+_EXTRAS = {
+    "route": ("invariant_routing",),
+    "experts": ("fp8_x", "expert_map"),
+    "masked_experts": ("fp8_x",),
+    "layer": ("topk_reduce_func",),
+}
+
+
+def _kernel(op: str, *args: Any, **options: Any) -> Kernel:
+    lists: dict[str, Any] = {"formats": tuple(FORMATS), "activations": tuple(_rows.ACTIVATIONS), "scorings": SCORINGS}
+    return Kernel(op, *args, **options, **lists, token_range=any_count, extras=_EXTRAS.get(op, ()))
 
 
 def _sorting(op: str, run: Runner) -> Kernel:
@@ -130,4 +136,5 @@ KERNELS = [
     _dispatching("experts", "primitives", functools.partial(_extras.experts, unrounded=_unrounded)),
     _dispatching("masked_experts", "experts", _extras.masked_experts),
     *(_kernel(op, "static", _plainly(run)) for op, run in _STATIC.values()),
+    _kernel("layer", "parts", functools.partial(layer_from_parts, run=run_primitive)),
 ]

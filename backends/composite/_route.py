@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from moe_hal.backends.composite._indexing import index_or
+from moe_hal.backends.composite._tiles import in_equal_tiles
 from moe_hal.plugin import (
     Framework,
     RouteCall,
@@ -16,6 +17,7 @@ from moe_hal.plugin import (
     finish_weights,
     join_chunks,
     make_finite,
+    run_primitive,
     scores_and_choice,
     scratch_values,
 )
@@ -83,7 +85,17 @@ def _replayed_ids(fw: Framework, ids: Tensor) -> Tensor:
     return fw.cast(fw.where(ids >= -(2**31), ids, -(2**31)), "int32")
 
 
+def _in_tiles(call: RouteCall) -> Routing:
+    def plain(logits: Tensor, replay_ids: Tensor | None, choice: Tensor | None) -> Routing:
+        routing: Routing = run_primitive(RouteCall(call.fw, logits, call.config, call.bias, replay_ids, choice))
+        return routing
+
+    return Routing(*in_equal_tiles(call.fw, plain, call.logits, call.replay_ids, call.choice))
+
+
 def route(call: RouteCall, best: Best) -> Routing:
+    if call.batch_invariant:
+        return _in_tiles(call)
     fw, (tokens, experts) = call.fw, call.logits.shape
     # Scored in one piece, as a trainer would: a framework's sigmoid may round by position.
     scores, choice = scores_and_choice(call)

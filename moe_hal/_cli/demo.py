@@ -12,12 +12,11 @@ import numpy as np
 
 import moe_hal as mh
 from moe_hal._base.validate import check_count
-from moe_hal._contract import logits_of
 from moe_hal._dispatch.platform import best_device
 from moe_hal._frameworks import CPU, FLOATS, FRAMEWORKS, framework_named, framework_of
 from moe_hal._frameworks.naming import device_named
 from moe_hal._layer import moved_to
-from moe_hal.testing import assert_routing, random_weights, reference, relative_error, to_numpy, tolerance
+from moe_hal.testing import assert_routing, random_weights, reference, relative_error, tolerance
 
 _EXPERTS, _HIDDEN, _INTERMEDIATE = 64, 512, 256
 _ROUTER = mh.RouterConfig(top_k=8, scoring="sigmoid", n_group=8, topk_group=4, renormalize=True, scale=2.5)
@@ -52,6 +51,10 @@ def _explanations(layer: mh.MoELayer, x: Any, logits: Any) -> list[mh.Explanatio
     assert weights is not None
     permuted = mh.permute(x, routing.ids, _EXPERTS)
     return [
+        mh.explain(
+            mh.layer, x, layer.router_weight, _ROUTER, weights, selection_bias=layer.selection_bias, shared=layer.shared
+        ),
+        mh.explain(mh.router_logits, x, layer.router_weight),
         mh.explain(mh.route, logits, _ROUTER, bias=layer.selection_bias),
         mh.explain(mh.experts, x, routing, weights),
         mh.explain(mh.permute, x, routing.ids, _EXPERTS),
@@ -63,11 +66,9 @@ def _explanations(layer: mh.MoELayer, x: Any, logits: Any) -> list[mh.Explanatio
 
 def _expected(layer: mh.MoELayer, x: Any) -> Any:
     """The layer in float64, on its own choice of experts: that choice is checked apart, since near-ties may differ."""
-    assert layer.weights is not None and layer.shared is not None
-    logits = to_numpy(x).astype(np.float64) @ to_numpy(layer.router_weight).astype(np.float64).T
-    routing = reference.route(logits, _ROUTER, replay_ids=layer.route(x).ids)
-    always = np.ones((len(logits), 1)), np.zeros((len(logits), 1), np.int32)
-    return reference.experts(x, routing, layer.weights) + reference.experts(x, always, layer.shared)
+    assert layer.weights is not None
+    ids = layer.route(x).ids
+    return reference.layer(x, layer.router_weight, _ROUTER, layer.weights, shared=layer.shared, replay_ids=ids)
 
 
 def _median_seconds(call: Callable[[], Any]) -> float:
@@ -91,9 +92,9 @@ def run(args: argparse.Namespace) -> int:
         "Kernels:",
         flush=True,  # a first run compiles here
     )
-    logits = logits_of(fw, x, layer.router_weight, None)
+    logits = mh.router_logits(x, layer.router_weight)
     for explanation in _explanations(layer, x, logits):
-        print(f"  {explanation.op:<13}{explanation.backend}:{explanation.kernel}")
+        print(f"  {explanation.op:<15}{explanation.backend}:{explanation.kernel}")
 
     assert_routing(layer.route(x), logits, _ROUTER, bias=layer.selection_bias)
     error, limit = relative_error(layer(x), _expected(layer, x)), tolerance(args.dtype)

@@ -15,7 +15,7 @@ from moe_hal._contract.config import (
 from moe_hal._contract.experts import ExpertsCall
 from moe_hal._contract.grouped_gemm import GroupedGemmCall, gemm_call
 from moe_hal._contract.hidden_states import rows_and_scales
-from moe_hal._contract.logits import logits_of
+from moe_hal._contract.layer import LayerCall
 from moe_hal._contract.masked_experts import MaskedExpertsCall
 from moe_hal._contract.ops import (
     OP_OF_CALL,
@@ -26,10 +26,12 @@ from moe_hal._contract.ops import (
     extras_of,
     is_empty,
     lead_tensor,
+    parts_of,
     tensors_of,
 )
 from moe_hal._contract.permute import PermuteCall
-from moe_hal._contract.route import RouteCall, check_grouping
+from moe_hal._contract.route import RouteCall, check_grouping, for_kernels
+from moe_hal._contract.router_logits import RouterLogitsCall
 from moe_hal._contract.scoring import finish_weights, make_finite, scores_and_choice
 from moe_hal._contract.swiglu import SwigluCall
 from moe_hal._contract.unpermute import UnpermuteCall
@@ -60,12 +62,14 @@ __all__ = [
     "ExpertWeights",
     "ExpertsCall",
     "GroupedGemmCall",
+    "LayerCall",
     "MaskedExpertsCall",
     "Op",
     "PermuteCall",
     "Permuted",
     "RouteCall",
     "RouterConfig",
+    "RouterLogitsCall",
     "Routing",
     "SwigluCall",
     "UnpermuteCall",
@@ -76,12 +80,13 @@ __all__ = [
     "extras_of",
     "fields_of",
     "finish_weights",
+    "for_kernels",
     "gemm_call",
     "hold_weights",
     "is_empty",
     "lead_tensor",
-    "logits_of",
     "make_finite",
+    "parts_of",
     "quantize_like",
     "rows_and_scales",
     "scores_and_choice",

@@ -16,8 +16,8 @@ class Result(NamedTuple):
     dtype: str
 
 
-def _no_needs(call: Any) -> dict[str, str]:
-    return {}
+def _no_needs(call: Any) -> list[tuple[str, str]]:
+    return []
 
 
 def _fields(call: Any) -> dict[str, Tensor]:
@@ -37,9 +37,11 @@ class Op:
         most_tokens: For a valid call, a count up to which the others with its key are valid too.
         results: Their shapes and dtypes. While PyTorch traces, sizes are symbols and the call is unchecked.
         pack: Makes the op's result from those tensors.
-        needs: What a kernel must list to be offered the call, by the name of the `Kernel` field.
+        needs: What a kernel must list to be offered the call, each after the name of the `Kernel` field.
         operands: For an op whose host time matters: the options and the tensors that make up its signature.
         arguments: By name, the call's arguments, with every tensor among them.
+        is_optional: Whether the composite may serve the call for a forced backend that has no kernel for it. The ops
+            that the composite then calls are still forced.
     """
 
     name: str
@@ -49,9 +51,10 @@ class Op:
     most_tokens: Callable[[Any], int]
     results: Callable[[Any], list[Result]]
     pack: Callable[..., Any] = lambda tensor: tensor
-    needs: Callable[[Any], dict[str, str]] = _no_needs
+    needs: Callable[[Any], list[tuple[str, str]]] = _no_needs
     arguments: Callable[[Any], dict[str, Tensor]] = _fields
     operands: Operands | None = None
+    is_optional: Callable[[Any], bool] = lambda call: False
 
 
 def signature_by(operands: Operands, counted: int) -> Callable[[Any], tuple[object, int]]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from moe_hal._base.limits import MAX_ROWS, MAX_TOP_K, MAX_WIDTH
 from moe_hal._base.validate import check_size
 from moe_hal._formats import Linear
-from moe_hal._frameworks import FLOATS, INDICES, Tensor, framework_of
+from moe_hal._frameworks import FLOATS, INDICES, Framework, Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
+from moe_hal._frameworks.storage import distinct_rows
 
 ANY_FLOAT = (*FLOATS, "float64")
 
@@ -29,3 +30,9 @@ def check_operand(name: str, rows: Tensor, weights_name: str, linear: Linear) ->
     """Check that `linear` lies beside `rows`, and has their dtype unless it is quantised."""
     model = linear.data if linear.format.bits else rows
     check_tensor(weights_name, linear.data, "EMN", (framework_of(model).dtype(model),), (name, rows))
+
+
+def check_distinct_rows(fw: Framework, out: Tensor) -> None:
+    if out.shape[0] > distinct_rows(fw, out):
+        strides = list(fw.strides(out))
+        raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")

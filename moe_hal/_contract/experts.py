@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_choice, check_size
 from moe_hal._contract.base import Op, Result, signature_by
-from moe_hal._contract.checks import ANY_FLOAT, check_slots
+from moe_hal._contract.checks import ANY_FLOAT, check_distinct_rows, check_slots
 from moe_hal._contract.config import WEIGHT_AT, Activation, as_activation
 from moe_hal._contract.hidden_states import arguments_of, check_hidden_states, needs_of, result_dtype
 from moe_hal._contract.weights import ExpertWeights
@@ -49,48 +49,25 @@ def _check(call: ExpertsCall) -> None:
     check_tensor("routing weights", call.routing_weights, slots, ANY_FLOAT, ("x", call.x))
     check_choice("weight_at", call.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", call.batch_invariant, (True, False))
-    if call.out is not None and shape[0] > distinct_rows(call.fw, call.out):
-        strides = list(call.fw.strides(call.out))
-        raise ValueError(f"out has strides {strides}, so it overlaps itself; expected an address for each element")
+    if call.out is not None:
+        check_distinct_rows(call.fw, call.out)
     if call.expert_map is not None:
         (entries,) = check_tensor("expert_map", call.expert_map, ("global experts",), INDICES, ("x", call.x))
         check_size("expert_map", "entries", entries, 1, MAX_EXPERTS)
 
 
 def _operands(call: ExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
-    # The holder's fields, not its identity: layers of one shape share a choice, and the cache keeps no weights alive.
     _, x, routing_weights, ids, w, weight_at, invariant, out, x_scale, expert_map = call
-    options = (
-        type(w),
-        w.format,
-        w.layout,
-        w.interleaved,
-        w.activation,
-        w.power_of_two_scales,
-        weight_at,
-        invariant,
-        type(invariant),
-    )
-    # Written out, because a loop over the fields would show in the host time.
-    tensors = (
+    options, tensors = w._operands
+    return (options, weight_at, invariant, type(invariant)), (
         x,
         routing_weights,
         ids,
         out,
         x_scale,
         expert_map,
-        w.gate_up,
-        w.down,
-        w.gate_up_bias,
-        w.down_bias,
-        w.gate_up_scale,
-        w.down_scale,
-        w.gate_up_zero,
-        w.down_zero,
-        w.gate_up_global_scale,
-        w.down_global_scale,
+        *tensors,
     )
-    return options, tensors
 
 
 def _most_tokens(call: ExpertsCall) -> int:

@@ -74,5 +74,5 @@ OP = Op(
     _signature,
     most_tokens=lambda call: MAX_ROWS,
     results=_results,
-    needs=lambda call: {"formats": call.linear.format.name},
+    needs=lambda call: [("formats", call.linear.format.name)],
 )

@@ -59,8 +59,8 @@ def check_hidden_states(call: ExpertsCall | MaskedExpertsCall, letters: tuple[st
     return shape
 
 
-def needs_of(call: ExpertsCall | MaskedExpertsCall) -> dict[str, str]:
-    return {"formats": call.weights.linears[0].format.name, "activations": call.activation.kind}
+def needs_of(call: ExpertsCall | MaskedExpertsCall) -> list[tuple[str, str]]:
+    return [("formats", call.weights.linears[0].format.name), ("activations", call.activation.kind)]
 
 
 def arguments_of(call: ExpertsCall | MaskedExpertsCall) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import NamedTuple
 
 from moe_hal._base.limits import MAX_ROWS
@@ -10,12 +9,10 @@ from moe_hal._base.validate import check_size
 from moe_hal._contract.base import Op, Result
 from moe_hal._contract.config import Activation, as_activation
 from moe_hal._contract.hidden_states import arguments_of, check_hidden_states, needs_of, result_dtype
-from moe_hal._contract.weights import TENSOR_FIELDS, ExpertWeights
+from moe_hal._contract.weights import ExpertWeights
 from moe_hal._frameworks import INDICES, Framework, Tensor
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.storage import axes_nest
-
-_tensors_of_weights = operator.attrgetter(*TENSOR_FIELDS)
 
 
 class MaskedExpertsCall(NamedTuple):
@@ -54,8 +51,8 @@ def _check(call: MaskedExpertsCall) -> None:
 
 def _operands(call: MaskedExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, x, counts, w, x_scale, out = call
-    options = "masked_experts", type(w), w.format, w.layout, w.interleaved, w.activation, w.power_of_two_scales
-    return options, (x, counts, x_scale, out, *_tensors_of_weights(w))
+    options, tensors = w._operands
+    return ("masked_experts", options), (x, counts, x_scale, out, *tensors)
 
 
 def _signature(call: MaskedExpertsCall) -> tuple[object, int]:

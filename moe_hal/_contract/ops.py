@@ -12,7 +12,17 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from moe_hal._base.errors import gradient_error
-from moe_hal._contract import experts, grouped_gemm, masked_experts, permute, route, swiglu, unpermute
+from moe_hal._contract import (
+    experts,
+    grouped_gemm,
+    layer,
+    masked_experts,
+    permute,
+    route,
+    router_logits,
+    swiglu,
+    unpermute,
+)
 from moe_hal._contract.base import Op
 from moe_hal._contract.weights import ExpertWeights
 from moe_hal._frameworks import Tensor
@@ -26,11 +36,13 @@ Call: TypeAlias = (
     | unpermute.UnpermuteCall
     | experts.ExpertsCall
     | masked_experts.MaskedExpertsCall
+    | router_logits.RouterLogitsCall
+    | layer.LayerCall
 )
 
 OP_OF_CALL: dict[type, Op] = {
-    op.call_type: op
-    for op in (route.OP, permute.OP, grouped_gemm.OP, swiglu.OP, unpermute.OP, experts.OP, masked_experts.OP)
+    file.OP.call_type: file.OP
+    for file in (route, permute, grouped_gemm, swiglu, unpermute, experts, masked_experts, router_logits, layer)
 }
 OPS = tuple(op.name for op in OP_OF_CALL.values())
 
@@ -44,6 +56,10 @@ def lead_tensor(call: Call) -> Tensor:
 
 
 def extras_of(call: Call) -> list[str]:
+    if isinstance(call, route.RouteCall):
+        return ["invariant_routing"] if call.batch_invariant else []
+    if isinstance(call, layer.LayerCall):
+        return [] if call.config.topk_reduce_func is None else ["topk_reduce_func"]
     return [extra for extra, field in _FIELD_OF_EXTRA.items() if getattr(call, field, None) is not None]
 
 
@@ -84,3 +100,8 @@ def is_empty(call: Call) -> bool:
 def empty_result(call: Call) -> Any:
     op = OP_OF_CALL[type(call)]
     return op.pack(*(call.fw.zeros(shape, dtype, lead_tensor(call)) for shape, dtype in op.results(call)))
+
+
+def parts_of(result: Any) -> list[Tensor]:
+    """The tensors of an op's result."""
+    return [part for part in result if part is not None] if isinstance(result, tuple) else [result]

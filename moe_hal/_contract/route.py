@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
-from moe_hal._base.validate import check_size
+from moe_hal._base.validate import check_choice, check_size
 from moe_hal._contract.base import Op, Result, signature_by
 from moe_hal._contract.checks import check_rows
 from moe_hal._contract.config import RouterConfig, Routing
@@ -16,7 +17,8 @@ from moe_hal._frameworks.checks import check_tensor
 class RouteCall(NamedTuple):
     """Returns `Routing`. `config.topk_reduce_func` is always None: the op applies it afterwards.
 
-    When `choice` is given, scoring is already done: `logits` holds the scores, and `bias` is None.
+    When `choice` is given, scoring is already done: `logits` holds the scores, and `bias` is None. Only a kernel that
+    lists "invariant_routing" in its `extras` gets a call with `batch_invariant`.
     """
 
     fw: Framework
@@ -25,6 +27,14 @@ class RouteCall(NamedTuple):
     bias: Tensor | None = None
     replay_ids: Tensor | None = None
     choice: Tensor | None = None
+    batch_invariant: bool = False
+
+
+def for_kernels(config: RouterConfig) -> RouterConfig:
+    """Without the steps that a `topk_reduce_func` leaves to the framework."""
+    if config.topk_reduce_func is None:
+        return config
+    return dataclasses.replace(config, renormalize=False, scale=1.0, topk_reduce_func=None)
 
 
 def check_grouping(config: RouterConfig, experts: int) -> None:
@@ -45,6 +55,7 @@ def _check(call: RouteCall) -> None:
     check_size("logits", "experts", experts, 1, MAX_EXPERTS)
     check_grouping(config, experts)
     check_size("the result", "slots", tokens * config.top_k, 0, MAX_ROWS)
+    check_choice("batch_invariant", call.batch_invariant, (True, False))
     if call.bias is not None:
         shape = (1, experts) if len(getattr(call.bias, "shape", ())) == 2 else (experts,)
         check_tensor("bias", call.bias, shape, FLOATS, beside)
@@ -55,7 +66,8 @@ def _check(call: RouteCall) -> None:
 
 
 def _operands(call: RouteCall) -> tuple[object, tuple[Tensor | None, ...]]:
-    return call.config, (call.logits, call.replay_ids, call.choice, call.bias)
+    _, logits, config, bias, replay_ids, choice, invariant = call
+    return (config, invariant, type(invariant)), (logits, replay_ids, choice, bias)
 
 
 def _results(call: RouteCall) -> list[Result]:
@@ -71,5 +83,6 @@ OP = Op(
     results=_results,
     pack=Routing,
     operands=_operands,
-    needs=lambda call: {"scorings": call.config.scoring},
+    needs=lambda call: [("scorings", call.config.scoring)],
+    is_optional=lambda call: call.batch_invariant,
 )

@@ -48,5 +48,5 @@ OP = Op(
     _signature,
     most_tokens=lambda call: MAX_ROWS,
     results=_results,
-    needs=lambda call: {"activations": call.activation.kind},
+    needs=lambda call: [("activations", call.activation.kind)],
 )

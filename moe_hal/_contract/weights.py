@@ -100,6 +100,23 @@ class ExpertWeights:
         """The tensors that are present, by field name. Each has the experts on its first axis."""
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
 
+    @property
+    def _operands(self) -> tuple[object, tuple[Tensor, ...]]:
+        """The weights' share of a call's signature: their options, which say what tensors are present, and those.
+
+        It is the holder's fields, not its identity, so layers of one shape share a choice and the cache keeps no
+        weights alive. The holder is frozen, so they are gathered once.
+        """
+        gathered = self.__dict__.get("_gathered")
+        if gathered is None:
+            tensors = self.tensors()
+            options = type(self), self.format, self.layout, self.interleaved, self.activation, self.power_of_two_scales
+            gathered = self.__dict__["_gathered"] = (*options, *tensors), tuple(tensors.values())
+        return gathered  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_gathered"}
+
     def quantize(
         self,
         format: str,

@@ -28,7 +28,8 @@ class Kernel:
     """One implementation of one op. Give either `run` or `prepare`.
 
     Attributes:
-        op: "route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts" or "masked_experts".
+        op: "route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts", "masked_experts", "router_logits"
+            or "layer".
         name: Unique among the backend's kernels for this op. `backend="<backend>:<name>"` forces it.
         run: Takes the op's call (`RouteCall` and so on) and returns the op's result.
         objection: Says why the kernel cannot serve a call, or returns None. The answer is cached, so it
@@ -44,8 +45,9 @@ class Kernel:
             its objection or its runner holds when nothing else in the signature differs. The runner then reads the
             count from each call. None means that count alone. Counts of 0 and 1 are always planned apart.
         only_if_forced: Why dispatch passes it over unless `backend=` or MOE_HAL_BACKEND names it, if it does.
-        extras: Which of "fp8_x" (a call's `x_scale`) and "expert_map" it takes. Dispatch declines the others, and the
-            composite then resolves them with framework ops and dispatches the plain call.
+        extras: Which of "fp8_x" (a call's `x_scale`), "expert_map" and "invariant_routing" (a `route` call's
+            `batch_invariant`) it takes. Dispatch declines the others, and the composite then resolves them with
+            framework ops and dispatches the plain call.
     """
 
     op: str

@@ -85,7 +85,7 @@ class Choices:
         if repeats and op.operands:
             options, tensors = op.operands(call)
             for their_options, their_forced, recognizes, choice in repeats:
-                if recognizes(tensors) and options == their_options and forced == their_forced and choice.is_kept:
+                if options == their_options and forced == their_forced and recognizes(tensors) and choice.is_kept:
                     choice.last_used = next(self._clock)
                     return choice.runner
         return None

@@ -22,6 +22,7 @@ from moe_hal._contract import (
     OP_OF_CALL,
     Call,
     ExpertsCall,
+    LayerCall,
     MaskedExpertsCall,
     check_call,
     empty_result,
@@ -40,6 +41,7 @@ from moe_hal._dispatch.turns import Turns
 
 # How long a fallback serves before a kernel whose trouble may pass is asked again.
 RETRY_SECONDS = 5.0
+COMPOSITE = "composite"
 
 _WAITS_ON_CUDA = "it waits for the host, which no op does on CUDA unless it is forced"
 _WAITS_IN_CAPTURE = "it waits for the host, which cannot be done during graph capture"
@@ -104,9 +106,20 @@ def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]
         rejected[backend_name] = load_errors[backend_name]
 
 
+def _stand_ins(call: Call, platform: str, forced: str) -> Iterator[tuple[Backend, Kernel]]:
+    """The composites, where they may serve for a forced backend. A kernel that is forced by name has no stand-in."""
+    op, (backend_name, _, kernel_name) = OP_OF_CALL[type(call)], forced.partition(":")
+    backend = backends().get(backend_name)
+    if backend is None or backend_name in load_errors or not op.is_optional(call):
+        return
+    is_named = op.name != "route" and any((k.op, k.name) == (op.name, kernel_name) for k in kernels_of(backend))
+    if not is_named and (backend.detect is None or backend.name == platform):
+        yield from _candidates(call, platform, COMPOSITE, {})
+
+
 def _unlisted(kernel: Kernel, call: Call, forced: str) -> str | None:
     """Why the kernel's declarations keep it from being asked about `call`, at any token count."""
-    for field, name in OP_OF_CALL[type(call)].needs(call).items():
+    for field, name in OP_OF_CALL[type(call)].needs(call):
         if name not in getattr(kernel, field):
             return f"it takes {field} {', '.join(getattr(kernel, field))}, not {name}"
     if unlisted := [extra for extra in extras_of(call) if extra not in kernel.extras]:
@@ -189,7 +202,13 @@ class Dispatcher:
         counts = range(2, most + 1) if 2 <= count <= most else range(count, count + 1)
         rejected: dict[str, str] = {}
         refusal, is_stopgap = UnsupportedError, False
-        for backend, kernel in _candidates(call, platform, forced, rejected):
+
+        def candidates() -> Iterator[tuple[Backend, Kernel]]:
+            yield from _candidates(call, platform, forced, rejected)
+            if refusal is UnsupportedError:  # a forced kernel's failure must show
+                yield from _stand_ins(call, platform, forced)
+
+        for backend, kernel in candidates():
             with self._turns.in_backend(backend):
                 reason = _objection(kernel, call, platform, forced)
                 counts = _narrowed(counts, count, kernel, call, platform, forced)
@@ -238,8 +257,9 @@ class Dispatcher:
         if any(map(call.fw.is_negated, tensors_of(call).values())):
             runner = _resolving_negation(forced)
         if forced:
-            runner = _forcing_primitives(runner, forced.partition(":")[0])
-        if isinstance(call, (ExpertsCall, MaskedExpertsCall)) and call.out is not None:
+            is_named = forced == f"{explanation.backend}:{explanation.kernel}"
+            runner = _forcing_primitives(runner, explanation.backend if is_named else forced)
+        if isinstance(call, (ExpertsCall, MaskedExpertsCall, LayerCall)) and call.out is not None:
             runner = filling_out(runner, call)
         if not any(reason in _PASSING_REASONS for reason in explanation.rejected.values()):
             choice = Choice(key, counts, runner)

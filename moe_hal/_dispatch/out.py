@@ -1,11 +1,12 @@
-"""The `out` argument of `experts` and `masked_experts`."""
+"""The `out` argument of `experts`, `masked_experts` and `layer`."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
-from moe_hal._contract import ExpertsCall, MaskedExpertsCall, tensors_of
+from moe_hal._contract import ExpertsCall, LayerCall, MaskedExpertsCall, tensors_of
 from moe_hal._dispatch.backend import Runner
 from moe_hal._frameworks import Framework, Tensor
 from moe_hal._frameworks.storage import byte_span, is_read_only, share_elements
@@ -17,19 +18,21 @@ def _too_near(fw: Framework, out: Tensor, inputs: Sequence[Tensor]) -> list[rang
     return [range(own.start - span.stop + 1, own.stop - span.start) if own and span else range(0) for span in spans]
 
 
-def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall) -> Runner:
+def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall | LayerCall) -> Runner:
     """Has `runner` return its result in `out`, for every call with the signature of `first_call`.
 
     Addresses and writability are no part of a signature, so they are checked on each call.
     """
-    fw = first_call.fw
+    fw, is_layer = first_call.fw, isinstance(first_call, LayerCall)
     paths = [
-        name if name in first_call._fields else f"weights.{name}" for name in tensors_of(first_call) if name != "out"
+        name if name.partition(".")[0] in first_call._fields else f"weights.{name}"
+        for name in tensors_of(first_call)
+        if name != "out"
     ]
     inputs_of = operator.attrgetter(*paths)
     latest: tuple[int, list[range]] = -1, []  # spans follow the token count, which the layers of one step share
 
-    def run(call: ExpertsCall | MaskedExpertsCall) -> Tensor:
+    def run(call: ExpertsCall | MaskedExpertsCall | LayerCall) -> Any:
         nonlocal latest
         out, inputs, (tokens, too_near) = call.out, inputs_of(call), latest
         assert out is not None
@@ -43,9 +46,9 @@ def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall) -> 
             if fw.pointer(tensor) - address in distances and share_elements(fw, out, tensor):
                 raise ValueError(f"out overlaps {path.removeprefix('weights.')}; expected separate memory")
         fw.mark_written(out)  # a native kernel writes through a bare pointer
-        result = runner(call)
+        result, ids = runner(call) if is_layer else (runner(call), None)
         if result is not out:
             fw.copy_into(out, result)
-        return out
+        return (out, ids) if is_layer else out
 
     return run

@@ -7,6 +7,7 @@ Arguments are checked when the graph runs, by the same code as in eager mode.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,21 +22,24 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    LayerCall,
     MaskedExpertsCall,
     Op,
     PermuteCall,
     RouteCall,
     RouterConfig,
+    RouterLogitsCall,
     SwigluCall,
     UnpermuteCall,
     as_activation,
     hold_weights,
-    logits_of,
+    parts_of,
 )
-from moe_hal._dispatch.dispatcher import forced_backend, runner_for
-from moe_hal._dispatch.platform import platform_of_device
+from moe_hal._contract.layer import check_shared_gate, check_sizes_of_experts
+from moe_hal._dispatch.dispatcher import COMPOSITE, forced_backend, runner_for
+from moe_hal._dispatch.parts import layer_from_parts
 from moe_hal._dispatch.tracing import Tracer
-from moe_hal._frameworks import Device, Tensor, framework_of
+from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.torch_adapter import ADAPTER, TorchFramework
 
 _LIBRARY = torch.library.Library("moe_hal", "DEF")
@@ -55,15 +59,28 @@ class _Schema(NamedTuple):
     results: str = "Tensor"
 
 
-def _route(logits: Tensor, bias: Tensor, replay_ids: Tensor, choice: Tensor, *options: Any) -> Call:
-    return RouteCall(ADAPTER, logits, _router_config(*options[:-1], fused=options[-1]), bias, replay_ids, choice)
+_ROUTER = (
+    "int top_k, str scoring, int n_group, int topk_group, str group_score, bool renormalize, float eps, str eps_mode, "
+    "float scale, bool fused"
+)
+_ROUTER_FIELDS = tuple(argument.split()[1] for argument in _ROUTER.split(", "))
+
+
+def _router(arguments: Sequence[Any]) -> RouterConfig:
+    *options, fused = arguments[: len(_ROUTER_FIELDS)]
+    return _router_config(*options, fused=fused)
+
+
+def _router_arguments(config: RouterConfig) -> Sequence[Any]:
+    return [getattr(config, name) for name in _ROUTER_FIELDS]
+
+
+def _route(logits: Tensor, bias: Tensor, replay_ids: Tensor, choice: Tensor, *rest: Any) -> Call:
+    return RouteCall(ADAPTER, logits, _router(rest), bias, replay_ids, choice, *rest[len(_ROUTER_FIELDS) :])
 
 
 def _route_arguments(call: RouteCall) -> Sequence[Any]:
-    c = call.config
-    choosing = (c.top_k, c.scoring, c.n_group, c.topk_group, c.group_score)
-    weighting = (c.renormalize, c.eps, c.eps_mode, c.scale, c.fused)
-    return call.logits, call.bias, call.replay_ids, call.choice, *choosing, *weighting
+    return call.logits, call.bias, call.replay_ids, call.choice, *_router_arguments(call.config), call.batch_invariant
 
 
 def _swiglu(x: Tensor, row_scale: Tensor, interleaved: bool, *activation: Any) -> Call:
@@ -109,12 +126,15 @@ def _optional_fields(x: Tensor, x_scale: Tensor = None, dtype: str | None = None
     return fields if expert_map is None else {**fields, "expert_map": expert_map}
 
 
-def _fp8_x_arguments(call: ExpertsCall | MaskedExpertsCall) -> Sequence[Any]:
-    x, out = call.x, call.out
-    if out is None:
-        return call.x_scale, None
-    if out is x or out.shape != x.shape or out.device != x.device or (call.x_scale is None and out.dtype != x.dtype):
+def _check_out(x: Tensor, out: Tensor, has_own_dtype: bool = False) -> None:
+    if out is x or out.shape != x.shape or out.device != x.device or not (has_own_dtype or out.dtype == x.dtype):
         raise ValueError("out does not fit x; expected separate memory of the same shape, dtype and device")
+
+
+def _fp8_x_arguments(call: ExpertsCall | MaskedExpertsCall) -> Sequence[Any]:
+    if call.out is None:
+        return call.x_scale, None
+    _check_out(call.x, call.out, call.x_scale is not None)
     return call.x_scale, None if call.x_scale is None else call.dtype
 
 
@@ -136,14 +156,48 @@ def _masked_experts_arguments(call: MaskedExpertsCall) -> Sequence[Any]:
     return call.x, call.counts, *_weights_arguments(call.weights), *_fp8_x_arguments(call)
 
 
+_LAYER = (
+    "Tensor x, Tensor router_weight, Tensor? selection_bias, Tensor? logit_bias, Tensor? shared_gate, "
+    "Tensor? replay_ids, str weight_at, bool batch_invariant, bool returns_ids"
+)
+_LAYER_FIELDS = tuple(argument.split()[1] for argument in _LAYER.split(", "))
+# The arguments of `_WEIGHTS` again, each optional and with a prefix.
+_SHARED = ", ".join(re.sub(r"(\w+)\?? (\w+).*", r"\1? shared_\2=None", argument) for argument in _WEIGHTS.split(", "))
+
+
+def _layer(*args: Any) -> Call:
+    router = args[len(_LAYER_FIELDS) :]
+    routed = router[len(_ROUTER_FIELDS) :]
+    shared = routed[_WEIGHTS_COUNT:]
+    return LayerCall(
+        ADAPTER,
+        config=_router(router),
+        weights=_weights(routed),
+        shared=_weights(shared) if shared else None,
+        **dict(zip(_LAYER_FIELDS, args, strict=False)),
+    )
+
+
+def _layer_arguments(call: LayerCall) -> Sequence[Any]:
+    if call.out is not None:
+        _check_out(call.x, call.out)
+    if call.config.topk_reduce_func is not None:  # it is recorded in parts, and none of those sees these
+        check_sizes_of_experts("weights", call.weights, *call.router_weight.shape)
+        if call.shared is not None:
+            check_sizes_of_experts("shared", call.shared, 1, call.router_weight.shape[1])
+        check_shared_gate(call.shared, call.shared_gate, call.router_weight)
+    own = [getattr(call, name) for name in _LAYER_FIELDS]
+    shared = () if call.shared is None else _weights_arguments(call.shared)
+    return *own, *_router_arguments(call.config), *_weights_arguments(call.weights), *shared
+
+
 def _as_in_call(call_type: Callable[..., Call], arguments: str, results: str = "Tensor") -> _Schema:
     return _Schema(arguments, functools.partial(call_type, ADAPTER), lambda call: call[1:], results)
 
 
 _SCHEMAS = {
     "route": _Schema(
-        "Tensor logits, Tensor? bias, Tensor? replay_ids, Tensor? choice, int top_k, str scoring, int n_group, "
-        "int topk_group, str group_score, bool renormalize, float eps, str eps_mode, float scale, bool fused",
+        f"Tensor logits, Tensor? bias, Tensor? replay_ids, Tensor? choice, {_ROUTER}, bool batch_invariant=False",
         _route,
         _route_arguments,
         "(Tensor, Tensor)",
@@ -167,21 +221,27 @@ _SCHEMAS = {
     "masked_experts": _Schema(
         f"Tensor x, Tensor counts, {_WEIGHTS}, {_FP8_X}", _masked_experts, _masked_experts_arguments
     ),
+    "router_logits": _as_in_call(RouterLogitsCall, "Tensor x, Tensor weight, Tensor? bias, bool batch_invariant"),
+    # The list has the output, and then the ids if they are asked for.
+    "layer": _Schema(f"{_LAYER}, {_ROUTER}, {_WEIGHTS}, {_SHARED}", _layer, _layer_arguments, "Tensor[]"),
 }
 
 
 def _define(op: Op) -> None:
     arguments, call_of, _, results = _SCHEMAS[op.name]
 
+    def packed(tensors: list[Tensor]) -> Any:
+        return tensors[0] if results == "Tensor" else tensors if results == "Tensor[]" else tuple(tensors)
+
     def run(backend: str | None, *args: Any) -> Any:
         call = call_of(*args)
         result = runner_for(call, forced_backend(backend))(call)
         # The compiler lays out the code that follows by the fake result's strides.
-        return tuple(part.contiguous() for part in result) if isinstance(result, tuple) else result.contiguous()
+        return packed([part.contiguous() for part in parts_of(result)])
 
     def fake(backend: str | None, *args: Any) -> Any:
-        tensors = [args[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in op.results(call_of(*args))]
-        return tuple(tensors) if len(tensors) > 1 else tensors[0]
+        described = op.results(call_of(*args))
+        return packed([args[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in described])
 
     _LIBRARY.define(f"{op.name}(str? backend, {arguments}) -> {results}")
     _LIBRARY.impl(op.name, run, "CompositeExplicitAutograd")
@@ -191,8 +251,15 @@ def _define(op: Op) -> None:
 for _op in OP_OF_CALL.values():
     _define(_op)
 
+
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    call = RouterLogitsCall(ADAPTER, x, weight, bias)
+    return runner_for(call, COMPOSITE)(call)
+
+
+# Nothing records this op now, but saved graphs hold it.
 _LIBRARY.define("logits(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_LIBRARY.impl("logits", lambda x, weight, bias: logits_of(ADAPTER, x, weight, bias), "CompositeExplicitAutograd")
+_LIBRARY.impl("logits", _logits, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "moe_hal::logits",
     lambda x, weight, bias: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32),
@@ -237,33 +304,26 @@ def _record(op: Any, *args: Any) -> Any:
     return op(*args)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_cuda(kind: str, ordinal: int) -> bool:
-    return platform_of_device(ADAPTER, Device(kind, ordinal)).is_cuda()
-
-
 class TorchTracer(TorchFramework, Tracer):
-    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _record(torch.ops.moe_hal.logits, x, weight, bias)
-
-    def is_cuda(self, tensor: Tensor) -> bool:
-        return bool(_is_cuda(tensor.device.type, tensor.device.index or 0))
-
     def refused(self, problem: Exception, like: Tensor) -> Tensor:
         return _refused(problem, like)
 
     def run(self, call: Call, backend: str | None) -> Any:
         op = OP_OF_CALL[type(call)]
-        out = call.out if isinstance(call, (ExpertsCall, MaskedExpertsCall)) else None
+        out = call.out if isinstance(call, (ExpertsCall, MaskedExpertsCall, LayerCall)) else None
         try:
             arguments = _SCHEMAS[op.name].arguments_of(call)
         except (TypeError, ValueError) as problem:  # from an op whose result is shaped as its first tensor
+            if isinstance(call, LayerCall) and call.returns_ids:
+                raise
             # A caller with `out` may ignore the result, and the compiler drops what nothing uses.
-            return _refused(problem, call[1]) if out is None else out.copy_(_refused(problem, out))
-        result = _record(getattr(torch.ops.moe_hal, op.name), backend, *arguments)
-        if out is not None:
-            return out.copy_(result)
-        return result if isinstance(result, torch.Tensor) else op.pack(*result)
+            return op.pack(_refused(problem, call[1]) if out is None else out.copy_(_refused(problem, out)))
+        if isinstance(call, LayerCall) and call.config.topk_reduce_func is not None:  # no op can take a function
+            result = layer_from_parts(call._replace(out=None), lambda part: self.run(part, backend))
+        else:
+            result = _record(getattr(torch.ops.moe_hal, op.name), backend, *arguments)
+        first, *rest = [result] if isinstance(result, torch.Tensor) else result
+        return op.pack(first if out is None else out.copy_(first), *rest)
 
 
 TORCH_TRACER = TorchTracer()

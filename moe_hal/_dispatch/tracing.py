@@ -21,14 +21,6 @@ class Tracer:
         """Record one op."""
         raise NotImplementedError
 
-    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Record `logits_of`."""
-        raise NotImplementedError
-
-    def is_cuda(self, tensor: Tensor) -> bool:
-        """`platform_of(tensor).is_cuda()`, which a tracer cannot follow."""
-        raise NotImplementedError
-
     def refused(self, problem: Exception, like: Tensor) -> Tensor:
         """Raise `problem`, now or when the graph runs. In the second case it returns a tensor shaped as `like`."""
         raise NotImplementedError
@@ -42,6 +34,12 @@ def adapter_for(tensor: Tensor, argument: str) -> Framework:
 
         return TORCH_TRACER
     return framework_of(tensor, argument)
+
+
+def run_or_record(call: Call, backend: str | None) -> Any:
+    """For a call whose adapter comes from `adapter_for`."""
+    fw = call.fw
+    return fw.run(call, backend) if isinstance(fw, Tracer) else runner_for(call, forced_backend(backend))(call)
 
 
 def _run_as_made(lead: Tensor, call: Call, backend: str | None) -> Any:

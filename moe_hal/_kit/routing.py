@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from moe_hal._contract import RouteCall, Routing, finish_weights, logits_of, make_finite
-from moe_hal._dispatch.tracing import Tracer, adapter_for
+from moe_hal._contract import RouteCall, Routing, finish_weights, make_finite
 from moe_hal._frameworks import Tensor
 from moe_hal._frameworks.chunking import chunks, join_chunks
-from moe_hal._frameworks.tracing import outside_paddle_graph
 from moe_hal._kit.vendor import aligned
 
 # Routers mark a spent expert with the lowest fp32 number and add choices up, so a bias stays well inside the range.
@@ -46,13 +44,3 @@ def route_by(call: RouteCall, choose: Callable[[Tensor, Tensor], Tensor]) -> Rou
         row_starts = (fw.arange(ids[-1].shape[0], logits) * experts).reshape([-1, 1])
         weights.append(fw.take(scores[part].reshape([-1]), ids[-1] + row_starts))
     return Routing(finish_weights(fw, join_chunks(fw, weights), call.config), join_chunks(fw, ids))
-
-
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    fw = adapter_for(x, "x")
-    return fw.logits(x, weight, bias) if isinstance(fw, Tracer) else logits_of(fw, x, weight, bias)
-
-
-def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A layer's fp32 logits [T,E], from `x` [T,H], `weight` [E,H] and `bias` [E]."""
-    return outside_paddle_graph(_logits, x, weight, bias)

@@ -9,7 +9,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from moe_hal._base.validate import check_choice
-from moe_hal._contract import WEIGHT_AT, ExpertWeights, RouterConfig, check_grouping
+from moe_hal._contract import WEIGHT_AT, ExpertWeights, RouterConfig
+from moe_hal._contract.layer import check_router, check_shared_gate, check_sizes_of_experts
 from moe_hal._contract.parallel import SplitByExpert, check_parallel, held_experts
 from moe_hal._formats import WEIGHT_DTYPES
 from moe_hal._frameworks import FLOATS, INDICES, Device, Framework, Tensor, framework_named, framework_of
@@ -35,7 +36,7 @@ class MoELayer(LayerForward):
         weight_at: Where the routing weight multiplies, as in `experts`.
         batch_invariant: Makes a token's bits independent of the rest of the batch, in the router too.
         parallel: An `ExpertParallel` or `TensorParallel`. The router and shared expert stay whole on each rank.
-        backend: Forces a backend for every op.
+        backend: Forces a backend, for the whole layer if it has a kernel for that and otherwise for each part.
         token_experts: int32 or int64 [V,K]. Row `token_ids[t]` names token t's experts, and the scores only weigh them.
         to_latent, from_latent: [L,H] and [H,L]. The routed experts then have hidden size L, and run between these
             two linear layers. The router and the shared expert still see `x`.
@@ -127,14 +128,8 @@ def moved_to(fw: Framework, device: Device, value: Any) -> Any:
 
 
 def _check_experts(name: str, weights: Any, count: int, hidden: int, router_weight: Tensor) -> None:
-    if not isinstance(weights, ExpertWeights):
-        raise TypeError(f"{name} is a {type(weights).__name__}; expected an ExpertWeights")
+    check_sizes_of_experts(name, weights, count, hidden)
     check_tensor(f"{name}.down", weights.down, "EMN", WEIGHT_DTYPES, ("router_weight", router_weight))
-    if (weights.num_experts, weights.hidden_size) != (count, hidden):
-        raise ValueError(
-            f"{name} has {weights.num_experts} expert(s) of hidden size {weights.hidden_size}; "
-            f"expected {count} of {hidden}"
-        )
 
 
 def _check_latent(layer: MoELayer, hidden: int) -> int:
@@ -156,9 +151,7 @@ def _check_latent(layer: MoELayer, hidden: int) -> int:
 def _check_layer(layer: MoELayer) -> None:
     beside = ("router_weight", layer.router_weight)
     total, hidden = check_tensor(*beside, ("E", "H"), FLOATS, None)
-    if not isinstance(layer.config, RouterConfig):
-        raise TypeError(f"config is a {type(layer.config).__name__}; expected a RouterConfig")
-    check_grouping(layer.config, total)
+    check_router(layer.config, layer.router_weight)
     check_choice("weight_at", layer.weight_at, WEIGHT_AT)
     check_choice("batch_invariant", layer.batch_invariant, (True, False))
 
@@ -179,7 +172,4 @@ def _check_layer(layer: MoELayer) -> None:
             raise ValueError("token_experts has no rows; expected one for each token of the vocabulary")
     if layer.logit_bias is not None:
         check_tensor("logit_bias", layer.logit_bias, (total,), FLOATS, beside)
-    if layer.shared_gate is not None:
-        if layer.shared is None:
-            raise ValueError("shared_gate is given, but shared is None; expected the expert that it gates")
-        check_tensor("shared_gate", layer.shared_gate, (1, hidden), FLOATS, beside)
+    check_shared_gate(layer.shared, layer.shared_gate, layer.router_weight)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from moe_hal._contract import ExpertWeights
 from moe_hal._formats import FORMATS, WeightFormat
 from moe_hal._frameworks import Tensor, framework_of
 
@@ -49,6 +50,12 @@ def tolerance(dtype: str, quantization: str | None = None, weight_at: str = "out
         for _ in range(2 if weight_at == "input" else 1):
             error = math.hypot(error, math.sqrt(error * _E4M3_STEP))
     return error
+
+
+def layer_tolerance(dtype: str, weights: ExpertWeights, shared: ExpertWeights | None, weight_at: str) -> float:
+    """`tolerance` for `layer`, whose sum is no further off than the worse of its two terms."""
+    routed = tolerance(dtype, weights.linears[0].format.name, weight_at)
+    return routed if shared is None else max(routed, tolerance(dtype, shared.linears[0].format.name))
 
 
 def to_numpy(tensor: Tensor) -> Any:

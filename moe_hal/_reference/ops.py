@@ -17,7 +17,18 @@ from moe_hal._formats import Linear, format_of
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._reference.formats import matrix_of
 
-__all__ = ["experts", "grouped_gemm", "masked_experts", "permute", "route", "select", "swiglu", "unpermute"]
+__all__ = [
+    "experts",
+    "grouped_gemm",
+    "layer",
+    "masked_experts",
+    "permute",
+    "route",
+    "router_logits",
+    "select",
+    "swiglu",
+    "unpermute",
+]
 
 _FLOAT32 = np.finfo(np.float32)
 _INT32 = np.iinfo(np.int32)
@@ -93,6 +104,12 @@ def _weights_and_gain(scores: Any, ids: Any, config: RouterConfig) -> tuple[Any,
         divisor = total + config.eps if config.eps_mode == "add" else np.maximum(total, config.eps)
     gain = np.divide(config.scale, divisor, out=np.zeros_like(total), where=divisor != 0)
     return chosen * gain, gain
+
+
+def router_logits(x: Tensor, weight: Tensor, *, bias: Tensor | None = None) -> Any:
+    """`x @ weight.T + bias`."""
+    logits = _float64(x) @ _float64(weight).T
+    return logits if bias is None else logits + _float64(bias)
 
 
 def route(
@@ -280,3 +297,30 @@ def masked_experts(x: Tensor | Sequence[Tensor], counts: Tensor, weights: Expert
             hidden = swiglu(projected, activation=weights.activation, interleaved=weights.interleaved)
             result[expert, :count] = _linear(hidden, expert, down, weights.power_of_two_scales)
     return result
+
+
+def layer(
+    x: Tensor,
+    router_weight: Tensor,
+    config: RouterConfig,
+    weights: ExpertWeights,
+    *,
+    selection_bias: Tensor | None = None,
+    logit_bias: Tensor | None = None,
+    shared: ExpertWeights | None = None,
+    shared_gate: Tensor | None = None,
+    replay_ids: Tensor | None = None,
+    record: Callable[[Any], object] | None = None,
+    weight_at: str = "output",
+) -> Any:
+    """Where two experts nearly tie, fp32 may choose the other. To compare such a token, replay the op's ids."""
+    routing = route(
+        router_logits(x, router_weight, bias=logit_bias), config, bias=selection_bias, replay_ids=replay_ids
+    )
+    if record is not None:
+        record(routing.ids)
+    result = experts(x, routing, weights, weight_at=weight_at)
+    if shared is None:
+        return result
+    gates = np.ones((len(result), 1)) if shared_gate is None else _sigmoid(router_logits(x, shared_gate))
+    return result + experts(x, (gates, np.zeros(gates.shape, np.int32)), shared)

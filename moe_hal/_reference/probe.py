@@ -19,13 +19,17 @@ from moe_hal._contract import (
     ExpertsCall,
     ExpertWeights,
     GroupedGemmCall,
+    LayerCall,
     MaskedExpertsCall,
     PermuteCall,
     RouteCall,
+    RouterLogitsCall,
     SwigluCall,
     UnpermuteCall,
+    as_activation,
     gemm_call,
     lead_tensor,
+    parts_of,
     tensors_of,
     with_linears,
 )
@@ -36,11 +40,12 @@ from moe_hal._reference.accuracy import (
     assert_close,
     assert_same_bits,
     gemm_tolerance,
+    layer_tolerance,
     require,
     tolerance,
 )
 from moe_hal._reference.inputs import random_fp8_rows, random_linear
-from moe_hal._reference.routing import assert_routing, assert_selection
+from moe_hal._reference.routing import assert_routing, assert_selection, is_clear_choice
 
 _TOKENS = 37  # odd, and enough for an error to average out
 _MOST_EXPERTS = 1024
@@ -174,11 +179,12 @@ def _unpermute(call: UnpermuteCall, make: _Inputs) -> Call:
     )
 
 
-def _weights(call: ExpertsCall | MaskedExpertsCall, make: _Inputs) -> ExpertWeights:
-    real = call.weights
-    experts = _shrink(real.num_experts, _MOST_EXPERTS)
-    hidden, intermediate = map(make.inputs, real.linears)
-    gate_up = make.linear(real.linears[0], experts, (2 if call.activation.gated else 1) * intermediate, hidden)
+def _weights(
+    real: ExpertWeights, make: _Inputs, experts: int | None = None, hidden: int | None = None
+) -> ExpertWeights:
+    experts, hidden = experts or _shrink(real.num_experts, _MOST_EXPERTS), hidden or make.inputs(real.linears[0])
+    intermediate, halves = make.inputs(real.linears[1]), 2 if as_activation(real.activation).gated else 1
+    gate_up = make.linear(real.linears[0], experts, halves * intermediate, hidden)
     return with_linears(real, gate_up, make.linear(real.linears[1], experts, hidden, intermediate))
 
 
@@ -195,7 +201,7 @@ def _hidden_states(call: ExpertsCall | MaskedExpertsCall, make: _Inputs, is_dead
 
 
 def _experts(call: ExpertsCall, make: _Inputs) -> Call:
-    weights, expert_map = _weights(call, make), None
+    weights, expert_map = _weights(call.weights, make), None
     count = weights.num_experts
     if call.expert_map is not None:
         expert_map = make.rng.permutation(np.arange(-2, count + 2))
@@ -211,10 +217,41 @@ def _experts(call: ExpertsCall, make: _Inputs) -> Call:
 
 
 def _masked_experts(call: MaskedExpertsCall, make: _Inputs) -> Call:
-    weights, capacity = _weights(call, make), _shrink(call.x.shape[1], make.width)
+    weights, capacity = _weights(call.weights, make), _shrink(call.x.shape[1], make.width)
     counts = np.resize([capacity + 1, 0, 1, -1, capacity // 2, capacity], weights.num_experts)
     states = _hidden_states(call, make, np.arange(capacity) >= counts[:, None], weights.hidden_size)
     return call._replace(counts=make.like(call.counts, counts), weights=weights, **states)
+
+
+def _router_logits(call: RouterLogitsCall, make: _Inputs) -> Call:
+    outputs = _shrink(call.weight.shape[0], _MOST_EXPERTS)
+    width = make.columns(call.x.shape[1], outputs)
+    return call._replace(
+        x=make.like(call.x, make.normal(_TOKENS, width)),
+        weight=make.like(call.weight, make.normal(outputs, width) / width**0.5),
+        bias=make.like(call.bias, make.normal(outputs)),
+    )
+
+
+def _layer(call: LayerCall, make: _Inputs) -> Call:
+    experts, spread = call.router_weight.shape[0], _spread(as_activation(call.weights.activation))
+    hidden = max(make.inputs(w.linears[0]) for w in filter(None, (call.weights, call.shared)))
+    router, gate = np.split(make.normal(experts + 1, hidden) / (spread * hidden**0.5), [experts])
+    bias = None if call.selection_bias is None else make.rng.uniform(-1.1, -1.0, tuple(call.selection_bias.shape))
+    probe = call._replace(
+        router_weight=make.like(call.router_weight, router),
+        logit_bias=make.like(call.logit_bias, make.normal(experts) / 2),
+        selection_bias=make.like(call.selection_bias, bias),
+        weights=_weights(call.weights, make, experts, hidden),
+        shared=None if call.shared is None else _weights(call.shared, make, 1, hidden),
+        shared_gate=make.like(call.shared_gate, gate),
+        replay_ids=make.like(call.replay_ids, make.slots(experts, call.config.top_k)[0][:_TOKENS]),
+        out=make.like(call.out, np.full((_TOKENS, hidden), np.nan)),
+    )
+    x = (spread * make.normal(4 * _TOKENS, hidden)).astype(call.fw.dtype(call.x))
+    logits = reference.router_logits(x, probe.router_weight, bias=probe.logit_bias)
+    clearest = np.argsort(~is_clear_choice(logits, call.config, probe.selection_bias), kind="stable")[:_TOKENS]
+    return probe._replace(x=make.like(call.x, x[clearest]))
 
 
 def _judge_route(call: RouteCall, result: Any) -> None:
@@ -278,6 +315,22 @@ def _judge_masked_experts(call: MaskedExpertsCall, result: Tensor) -> None:
     _judge_rows(call, live, expected[~np.isnan(expected[..., 0])], lambda dtype: tolerance(dtype, format))
 
 
+def _judge_router_logits(call: RouterLogitsCall, result: Tensor) -> None:
+    _judge_rows(call, result, reference.router_logits(call.x, call.weight, bias=call.bias))
+
+
+def _judge_layer(call: LayerCall, result: Any) -> None:
+    is_pair = isinstance(result, tuple) and len(result) == 2 and (result[1] is not None) == call.returns_ids
+    require(is_pair, f"it returned a {type(result).__name__}; expected the output, and the ids if they are asked for")
+    unused, ids = ("fw", "batch_invariant", "returns_ids", "out"), list[Any]()
+    expected = reference.layer(**{k: v for k, v in call._asdict().items() if k not in unused}, record=ids.append)
+    if call.returns_ids:
+        assert_same_bits(result[1], ids[0], "its ids and the reference's")
+    _judge_rows(
+        call, result[0], expected, lambda dtype: layer_tolerance(dtype, call.weights, call.shared, call.weight_at)
+    )
+
+
 # For each op, what builds a probe and what judges its result.
 _PROBES: dict[type, tuple[Callable[[Any, _Inputs], Call], Callable[[Any, Any], None]]] = {
     RouteCall: (_route, _judge_route),
@@ -287,6 +340,8 @@ _PROBES: dict[type, tuple[Callable[[Any, _Inputs], Call], Callable[[Any, Any], N
     UnpermuteCall: (_unpermute, _judge_unpermute),
     ExpertsCall: (_experts, _judge_experts),
     MaskedExpertsCall: (_masked_experts, _judge_masked_experts),
+    RouterLogitsCall: (_router_logits, _judge_router_logits),
+    LayerCall: (_layer, _judge_layer),
 }
 
 
@@ -300,20 +355,16 @@ def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
     fw, device = probe.fw, probe.fw.device(lead_tensor(probe))
     inputs = tensors_of(probe)
     before = {name: fw.to_numpy(tensor).copy() for name, tensor in inputs.items() if name != "out"}
-
-    def parts(result: Any) -> tuple[Tensor, ...]:
-        return result if isinstance(result, tuple) else (result,)
-
     result = runner(probe)
     try:
-        for part in parts(result):
+        for part in parts_of(result):
             require(isinstance(part, fw.tensor_type), f"it returned a {type(part).__name__}; expected a tensor")
             require(fw.device(part) == device, f"the result is on {fw.device(part)}; expected {device}")
         for name, values in before.items():
             assert_same_bits(inputs[name], values, f"{name} before the call and after it")
         _PROBES[type(probe)][1](probe, result)
-        first = [_specified(probe, part) for part in parts(result)]
-        for values, part in zip(first, parts(runner(probe)), strict=True):
+        first = [_specified(probe, part) for part in parts_of(result)]
+        for values, part in zip(first, parts_of(runner(probe)), strict=True):
             assert_same_bits(_specified(probe, part), values, "the results of two equal calls")
     except AssertionError as error:
         return str(error)

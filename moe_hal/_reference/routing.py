@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_hal._contract import RouterConfig
+from moe_hal._contract import RouterConfig, for_kernels
 from moe_hal._frameworks import Tensor
 from moe_hal._reference import ops as reference
 from moe_hal._reference.accuracy import require, to_numpy
@@ -118,3 +118,10 @@ def assert_selection(routing: Sequence[Tensor], scores: Tensor, choice: Tensor, 
     weights, ids = _host_routing(routing, len(choice), config)
     _check_ids(ids, choice, np.zeros_like(choice), choice[..., None], config)
     return _check_weights(weights, ids, reference._float64(scores), config)
+
+
+def is_clear_choice(logits: Any, config: RouterConfig, bias: Tensor | None) -> Any:
+    """For each token, whether its ids stand under errors in the logits far larger than an fp32 sum's."""
+    noise = np.random.default_rng(0).normal(0, 2e-3, logits.shape)
+    above, below = (reference.route(logits + sign * noise, for_kernels(config), bias=bias).ids for sign in (1, -1))
+    return (above == below).all(axis=1)

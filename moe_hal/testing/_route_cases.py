@@ -242,6 +242,19 @@ def _check_far_apart(trial: Trial) -> None:
         _check(trial, logits, DEEPSEEK_V3.config, bias=bias)
 
 
+def _check_batch_invariance(router: Router, trial: Trial) -> None:
+    logits, bias = router.inputs(70)
+    for fused in (True, False):
+        with trial.step(f"fused={fused}"):
+            config = dataclasses.replace(router.config, fused=fused)
+            run = functools.partial(trial.run, route, config=config, bias=bias, batch_invariant=True, repeat=False)
+            whole = run(logits=logits)
+            trial.record(assert_routing(whole, logits, config, bias=bias))
+            for tokens in ([69], [5, 0, 66], np.arange(20, 1, -1)):
+                for alone, among in zip(run(logits=logits[tokens]), whole, strict=True):
+                    assert_same_bits(alone, among[tokens], f"{len(tokens)} tokens' routing alone and among 70")
+
+
 def route_cases() -> Iterator[Case]:
     for name, router in ROUTERS.items():
         yield Case("route", name, functools.partial(_check_router, router))
@@ -252,6 +265,9 @@ def route_cases() -> Iterator[Case]:
         yield Case("route", f"batch sizes, {name}", functools.partial(_check_batches, router))
         yield Case("route", f"views, {name}", functools.partial(_check_views, router))
     yield Case("route", "replayed ids, sqrtsoftplus", functools.partial(_check_replay, DEEPSEEK_V4, "int64"))
+    for scoring, bias in (("sigmoid", "float32"), ("softmax", None), ("sqrtsoftplus", "float32")):
+        router = Router(12, RouterConfig(9, scoring, renormalize=True), "float32", bias)
+        yield Case("route", f"batch invariance, {scoring}", functools.partial(_check_batch_invariance, router))
     yield Case("route", "scores computed beforehand", _check_selection)
     yield Case("route", "topk_reduce_func", _check_own_divisor)
     yield Case("route", "addresses past 2^31", _check_far_apart, large=True)

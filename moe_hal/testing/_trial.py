@@ -125,7 +125,10 @@ class Trial:
 
         def move(name: str, value: Any) -> Any:
             if isinstance(value, ExpertWeights):
-                return dataclasses.replace(value, **{key: move(key, array) for key, array in value.tensors().items()})
+                prefix = "shared." if name == "shared" else ""
+                return dataclasses.replace(
+                    value, **{k: move(prefix + k, array) for k, array in value.tensors().items()}
+                )
             if isinstance(value, tuple):
                 return tuple(map(move, ("x", "x_scale") if name == "x" else ("routing weights", "ids"), value))
             if isinstance(value, np.ndarray):

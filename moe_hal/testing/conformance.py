@@ -18,6 +18,7 @@ from moe_hal._contract import OPS
 from moe_hal._dispatch.registry import backends, kernels_of
 from moe_hal.testing._experts_cases import experts_cases
 from moe_hal.testing._format_cases import format_cases
+from moe_hal.testing._layer_cases import layer_cases
 from moe_hal.testing._parallel_cases import parallel_cases
 from moe_hal.testing._primitive_cases import primitive_cases
 from moe_hal.testing._route_cases import route_cases
@@ -60,7 +61,14 @@ def cases(op: str | None = None) -> tuple[Case, ...]:
         check_choice("op", op, OPS)
     return tuple(
         case
-        for case in (*route_cases(), *primitive_cases(), *experts_cases(), *format_cases(), *parallel_cases())
+        for case in (
+            *route_cases(),
+            *primitive_cases(),
+            *experts_cases(),
+            *format_cases(),
+            *parallel_cases(),
+            *layer_cases(),
+        )
         if op in (None, case.op)
     )
 

@@ -118,7 +118,7 @@ def test_fake_kernels_describe_the_real_results(target, torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     layer, x = make_layer(target), tokens(target, 21)
-    graph = make_fx(lambda x: (primitives(layer)(x), layer(x)))(x)
+    graph = make_fx(lambda x: (primitives(layer)(x), fused(layer)(x), layer.route(x), layer(x, record=len)))(x)
     checked = set()
 
     class Checker(torch.fx.Interpreter):
@@ -129,7 +129,7 @@ def test_fake_kernels_describe_the_real_results(target, torch):
             return op(*args, **kwargs)
 
     Checker(graph).run(x)
-    assert len(checked) == 7
+    assert len(checked) == 8
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Converting a tensor", "ignore::FutureWarning")
@@ -180,19 +180,18 @@ def test_a_graph_is_not_exported_with_an_error_in_it(target, torch):
         torch.export.export(make_layer(target).as_module(), (tokens(target, 5).requires_grad_(),))
 
 
-def test_a_compiled_batch_invariant_router_has_the_eager_tiles(target, torch, monkeypatch):
-    """On CUDA a tile is 64 tokens, and one of another height can get another GEMM kernel and other bits."""
-    monkeypatch.setattr(mh.Platform, "is_cuda", lambda platform: True)
-    layer, x, heights = make_layer(target, batch_invariant=True), tokens(target, 70), []
-
-    def note_tiles(graph, inputs):
-        results = [node.meta["example_value"] for node in graph.graph.nodes if "moe_hal.logits" in str(node.target)]
-        heights.extend(result.shape[0] for result in results)
-        return graph
-
-    weights = torch.compile(layer.as_module().route, backend=note_tiles, fullgraph=True)(x).weights
-    assert heights == [64, 64]
-    assert_same_bits(weights, layer.route(x).weights)
+@pytest.mark.parametrize("kind", ["whole", "trainer's", "latent"])
+def test_a_batch_invariant_layer_compiles_once(target, torch, kind):
+    config = dataclasses.replace(ROUTER, fused=False, topk_reduce_func=lambda w: w.sum(-1, keepdim=True))
+    square = target.tensor(np.random.default_rng(0).normal(0, 0.1, (128, 128)), "bfloat16")
+    changes = {"trainer's": {"config": config}, "latent": {"to_latent": square, "from_latent": square}}.get(kind, {})
+    module = make_layer(target, batch_invariant=True, **changes).as_module()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled, x = torch.compile(module, fullgraph=True, dynamic=True, backend=counter), tokens(target, 70)
+    whole = module(x)
+    for count in (21, 5, 70):
+        assert_same_bits(compiled(x[:count].clone()), whole[:count])
+    assert counter.frame_count == 1
 
 
 def test_the_very_first_call_can_be_a_compiled_one():

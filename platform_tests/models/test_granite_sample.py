@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal._contract import logits_of
 from moe_hal.testing import assert_close, assert_routing, reference, relative_error, targets, to_numpy, tolerance
 
 PATH = os.environ.get("MOE_HAL_GRANITE_SAMPLE")
@@ -33,7 +32,7 @@ def exact_logits(sample):
 
 
 def test_router(target, sample):
-    logits = logits_of(target.fw, target.tensor(sample["x"]), target.tensor(sample["router_weight"]), None)
+    logits = mh.router_logits(target.tensor(sample["x"]), target.tensor(sample["router_weight"]))
     assert_close(logits, exact_logits(sample))
     assert_routing(mh.route(logits, ROUTER), logits, ROUTER)
 

@@ -73,7 +73,7 @@ def test_batch_invariance_covers_the_router_and_the_gate(target):
 def test_padded_tiles_change_no_routing(monkeypatch):
     """The way that CUDA keeps the router batch-invariant."""
     layer, x = make_layer(NUMPY), tokens(NUMPY, 70)
-    monkeypatch.setattr("moe_hal._layer.forward.platform_of", lambda tensor: mh.Platform("cuda"))
+    monkeypatch.setattr("moe_hal.backends.composite._tiles.platform_of", lambda tensor: mh.Platform("cuda"))
     tiled = dataclasses.replace(layer, batch_invariant=True)
     assert_close(tiled(x), in_float64(layer, x))
     assert_close(tiled(x, replay_ids=layer.route(x).ids), in_float64(layer, x))
@@ -173,10 +173,10 @@ def test_the_demo(target, capsys):
     assert main(["demo", "--tokens", "16", "--framework", target.framework, "--device", str(target.device)]) == 0
     printed = capsys.readouterr().out
     assert f"Platform: {target.platform}" in printed
-    assert len(re.findall(r"^  \w+ +\w+:\w+$", printed, re.MULTILINE)) == 6
+    assert len(re.findall(r"^  \w+ +\w+:\w+$", printed, re.MULTILINE)) == 8
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr("moe_hal._layer.forward.add", lambda fw, routed, shared: routed)
+    monkeypatch.setattr("moe_hal._dispatch.parts.add", lambda fw, routed, shared: routed)
     assert main(["demo", "--tokens", "4", "--framework", "numpy"]) == 1
     assert "OVER" in capsys.readouterr().out

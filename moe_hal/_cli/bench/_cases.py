@@ -19,6 +19,7 @@ from moe_hal._cli.bench._machine import free_bytes
 from moe_hal._cli.bench._timing import Calls, time_in_turns
 from moe_hal._formats import FORMATS
 from moe_hal._frameworks import ITEM_SIZE
+from moe_hal.plugin import LayerCall, layer_from_parts, run_call
 from moe_hal.testing import Target, relative_error, to_numpy
 
 OURS, COMPOSITE = "moe_hal", "composite"
@@ -61,7 +62,9 @@ class Bench:
         self.target, self.shape, self.options = target, shape, options
         self.layer_count = _inputs.layer_count(shape, options.dtype)
         wants_experts, is_converted = "experts" in options.ops, options.layout != "out_in" or options.quantization
-        count = self.layer_count if wants_experts or {"grouped_gemm", "masked_experts"} & set(options.ops) else 0
+        count = (
+            self.layer_count if wants_experts or {"grouped_gemm", "masked_experts", "layer"} & set(options.ops) else 0
+        )
         values, free = count * _inputs.layer_values(shape), free_bytes(target)
         needed = values * ITEM_SIZE[options.dtype] * (3 if is_converted else 2)  # the copies made on the way included
         needed += _inputs.batch_bytes(shape, max(options.tokens), self.layer_count)
@@ -132,6 +135,26 @@ class Bench:
             calls.append(partial(mh.masked_experts, x, counts, self.layers[batch.layer]))
         yield Case("masked_experts", calls, {})
 
+    def _router_weight(self, seed: int = 0) -> Any:
+        experts, _, hidden, _ = self.shape
+        return self.target.tensor(
+            np.random.default_rng(seed).normal(0, hidden**-0.5, (experts, hidden)), self.options.dtype
+        )
+
+    def router_logits(self, batches: list[Batch]) -> Iterator[Case]:
+        weight = self._router_weight()
+        yield Case("router_logits", [partial(mh.router_logits, b.x, weight) for b in batches], {})
+
+    def layer(self, batches: list[Batch]) -> Iterator[Case]:
+        """With a shared expert of the others' width, beside the same layer from the separate ops."""
+        config, weight = mh.RouterConfig(self.shape.top_k, renormalize=True), self._router_weight()
+        plain = _inputs.random_layer(self.target, self.shape._replace(experts=1), self.options.dtype, len(self.layers))
+        shared = self.options.quantized(_inputs.in_layout(self.target, plain, self.options.layout))
+        calls = [partial(mh.layer, b.x, weight, config, self.layers[b.layer], shared=shared) for b in batches]
+        fw = self.target.fw
+        apart = [partial(layer_from_parts, LayerCall(fw, *call.args, shared=shared), run_call) for call in calls]
+        yield Case("layer", calls, {"separate ops": lambda: [partial(_output_of, call) for call in apart]})
+
     def reads(self) -> tuple[dict[str, Calls], int]:
         """The framework's two quickest ways to read memory, and the bytes that each reads."""
         fw, like = self.target.fw, self.plain[0].down
@@ -141,6 +164,10 @@ class Bench:
         for (call,) in contenders.values():
             call()
         return contenders, matrix.shape[0] * 16384
+
+
+def _output_of(run: Callable[[], Any]) -> Any:
+    return run()[0]
 
 
 def _live(case: Case, result: Any) -> Any:

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from moe_hal._dispatch.platform import platform_of
-from moe_hal._dispatch.tracing import Tracer, adapter_for
-from moe_hal._frameworks import Tensor
+from moe_hal.plugin import Framework, Tensor, platform_of
 
 _CUDA_TILE = 64
 # Each tile's small result lands among large temporaries, and keeps the host's allocator from reusing their room.
 _TILES_IN_A_RUN = 64
 
 
-def in_equal_tiles(compute: Callable[..., Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
+def in_equal_tiles(fw: Framework, compute: Callable[..., Sequence[Tensor]], *inputs: Tensor | None) -> list[Tensor]:
     """Run `compute` on tiles of `inputs`, which have a row for each of one or more tokens, and join its results.
 
     Frameworks pick a GEMM kernel by shape, so a token's bits stay put only if every call has the same one.
     Tensor cores treat all rows of a tile alike. A CPU's vector loops do not, so there a tile is one token.
     """
     rows: Tensor = inputs[0]
-    fw = adapter_for(rows, "the first input")
-    is_cuda = fw.is_cuda(rows) if isinstance(fw, Tracer) else platform_of(rows).is_cuda()
-    height, tokens = _CUDA_TILE if is_cuda else 1, rows.shape[0]
+    height, tokens = _CUDA_TILE if platform_of(rows).is_cuda() else 1, rows.shape[0]
 
     def tile(tensor: Tensor, start: int) -> Tensor:
         spare = start + height - tokens
