@@ -15,8 +15,8 @@ from typing import Any
 
 import paddle
 
-from moe_hal import ExpertWeights, RouterConfig, UnsupportedError, experts, route
-from moe_hal.plugin import Tensor, hold_weights, router_logits
+from moe_hal import ExpertWeights, RouterConfig, UnsupportedError, experts, layer, route, router_logits
+from moe_hal.plugin import Tensor, hold_weights
 
 __all__ = ["accelerate"]
 
@@ -26,9 +26,9 @@ _KIND_OF_ACT = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "gelu_
 _FLOATS = (paddle.bfloat16, paddle.float16, paddle.float32)
 
 
-def _linear(layer: Any, name: str) -> Any:
+def _linear(owner: Any, name: str) -> Any:
     """A sublayer whose weight and bias tell all that it does."""
-    linear = layer._sub_layers.get(name)
+    linear = owner._sub_layers.get(name)
     if type(linear) is not paddle.nn.Linear or linear._forward_pre_hooks or linear._forward_post_hooks:
         raise UnsupportedError(f"its {name} is a {type(linear).__name__}, or has hooks; expected a plain Linear")
     return linear
@@ -111,14 +111,13 @@ class _Forward:
     def __call__(self, hidden_states: Tensor) -> Any:
         (router, routed, shared), backend = self.tensors(), self._backend
         rows = hidden_states.reshape([-1, hidden_states.shape[-1]])
-        logits = router_logits(rows, router)
-        bias = self._block.gate.e_score_correction_bias.astype("float32") if self._is_glm else None
         x = rows.astype(routed.down.dtype)  # under auto_cast the two can differ
-        y = experts(x, route(logits, self._config, bias=bias, backend=backend), routed, backend=backend)
-        if shared is not None:
-            column = logits[:, :1]
-            z = experts(x, (paddle.ones_like(column), paddle.zeros_like(column, "int32")), shared, backend=backend)
-            y = y.astype("float32") + z.astype("float32")
+        if self._is_glm:
+            bias = self._block.gate.e_score_correction_bias
+            y = layer(x, router, self._config, routed, selection_bias=bias, shared=shared, backend=backend)
+        else:  # the block returns its logits, which `layer` does not
+            logits = router_logits(rows, router, backend=backend)
+            y = experts(x, route(logits, self._config, backend=backend), routed, backend=backend)
         y = y.astype(hidden_states.dtype).reshape(hidden_states.shape)
         return y if self._is_glm else (y, logits)
 
@@ -168,7 +167,7 @@ def accelerate(model: Any) -> Any:
     """
     if not isinstance(model, paddle.nn.Layer):
         raise TypeError(f"model is a {type(model).__name__}; expected a PaddleFormers model")
-    blocks = [layer for layer in model.sublayers(include_self=True) if "experts" in layer._sub_layers]
+    blocks = [each for each in model.sublayers(include_self=True) if "experts" in each._sub_layers]
     if not blocks:
         raise ValueError(f"{type(model).__name__} has no MoE block; expected a layer that holds `experts`")
     checked: set[type] = set()

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import moe_hal as mh
 from moe_hal.integrations import transformers as integration
 from moe_hal.integrations.transformers import accelerate, record_routes, replay_routes
-from moe_hal.testing import assert_close, relative_error
+from moe_hal.testing import assert_close, reference, relative_error, tolerance
 
 PROMPT = torch.arange(3, 27).reshape(2, 12)
 INT4 = {"format": "int4", "group_size": 32, "zero_point": True}
@@ -21,15 +21,20 @@ INT4 = {"format": "int4", "group_size": 32, "zero_point": True}
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The number of experts in each call of the fused op."""
-    counts = []
+    """For each call of `experts` its number of experts, and for each call of `layer` that name."""
+    made = []
 
-    def spy(x, routing, weights, **options):
-        counts.append(weights.num_experts)
+    def experts(x, routing, weights, **options):
+        made.append(weights.num_experts)
         return mh.experts(x, routing, weights, **options)
 
-    monkeypatch.setattr(integration._hook, "experts", spy)
-    return counts
+    def layer(*args, **options):
+        made.append("layer")
+        return mh.layer(*args, **options)
+
+    monkeypatch.setattr(integration._hook, "experts", experts)
+    monkeypatch.setattr(integration._blocks, "layer", layer)
+    return made
 
 
 @pytest.fixture
@@ -60,14 +65,23 @@ def reloaded(model, folder):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_part_of_every_family_is_served(name, calls, log):
     model, plain = pair(name)
-    wanted = {"output_router_logits": name != "deepseek_v4-hashed"}  # transformers needs a layer that is not hashed
     with record_routes(model) as routes:
+        assert_close(logits(model), logits(plain))
+    assert not log()
+    blocks, has_shared = routes.ids.shape[2], any("shared" in key for key in layers_of(plain)[1].state_dict())
+    by_parts = [1] * blocks * has_shared + [16] * blocks
+    # Two blocks return their router's results, and one has latent projections. Granite's shared expert is outside.
+    whole = [1] * blocks * (has_shared and "granite" in name) + ["layer"] * blocks
+    assert sorted(calls, key=str) == (by_parts if name in ("gpt_oss", "llama4_text", "nemotron_h") else whole)
+
+    calls.clear()
+    moe_block(model, 1).experts.register_forward_hook(lambda *_: None)
+    wanted = {"output_router_logits": name != "deepseek_v4-hashed"}  # transformers needs a layer that is not hashed
+    with record_routes(model) as again:
         ours = output(model, **wanted)
     theirs = output(plain, **wanted)
     assert_close(ours.logits, theirs.logits)
-    assert not log()
-    blocks, has_shared = routes.ids.shape[2], any("shared" in key for key in layers_of(plain)[1].state_dict())
-    assert sorted(calls) == [1] * blocks * has_shared + [16] * blocks
+    assert 16 in calls and torch.equal(again.ids, routes.ids)
     assert ours.keys() == theirs.keys()
     for a, b in zip(ours.get("router_logits", ()), theirs.get("router_logits", ()), strict=True):
         assert_close(*(each[-1] if isinstance(each, tuple) else each for each in (a, b)))
@@ -131,19 +145,104 @@ def test_casting_copying_and_pickling():
         assert_close(logits(each), expected)
 
 
-def test_an_adapter_or_a_hook_on_the_shared_expert_is_not_passed_over():
-    model, plain = pair("glm4_moe")
-    for each in (model, plain):
-        moe_block(each, 1).shared_experts.up_proj.register_forward_hook(lambda module, args, y: y * 2)
+@pytest.mark.parametrize("path", ["shared_expert.up_proj", "shared_expert", "shared_expert_gate", "experts"])
+@pytest.mark.parametrize("change", ["hook", "adapter", "forward"])
+def test_what_is_added_to_a_block_later_is_not_passed_over(path, change):
+    class Doubled(torch.nn.Sequential):
+        def forward(self, *args):
+            return self[0](*args) * 2
+
+    model, plain = pair("qwen2_moe")
+    before = logits(plain)
+    for block in (moe_block(model, 1), moe_block(plain, 1)):
+        module = block.get_submodule(path)
+        if change == "hook":
+            module.register_forward_hook(lambda module, args, y: y * 2)
+        elif change == "adapter":
+            block.set_submodule(path, Doubled(module).eval())
+        else:
+            module.forward = lambda *args, forward=module.forward: forward(*args) * 2
     assert_close(logits(model), logits(plain))
+    assert relative_error(logits(plain), before) > 1e-3
+
+
+def test_a_setting_that_is_changed_later_is_not_ignored(log):
+    model, plain = pair("qwen3_moe")
+    for each in (model, plain):
+        moe_block(each, 1).gate.top_k = 2
+    with pytest.raises(RuntimeError, match="top_k of Qwen3MoeTopKRouter has changed"):
+        logits(model)
+    model.config.num_experts_per_tok = 2
+    assert_close(logits(accelerate(model)), logits(plain))
+    assert not log()
+
+
+def test_a_block_that_joins_its_parts_in_another_way_runs_its_own_code(monkeypatch, calls):
+    model = tiny_model("glm4_moe")
+    kind = type(moe_block(model, 1))
+    monkeypatch.setattr(kind, "forward", lambda self, x, own=kind.forward: own(self, x) + self.shared_experts(x) / 50)
+    expected = logits(model)
+    assert_close(logits(accelerate(model)), expected)
+    assert calls == [16, 1, 1]
 
 
 def test_a_shared_expert_that_is_not_plain_runs_its_own_code(calls, log):
     model = tiny_model("glm4_moe")
     moe_block(model, 1).shared_experts.act_fn = torch.nn.Tanh()
     expected = logits(model)
-    assert_close(logits(accelerate(model, batch_invariant=True)), expected)
+    with pytest.raises(mh.UnsupportedError, match="cannot be batch-invariant: Glm4MoeMLP is not plain"):
+        accelerate(model, batch_invariant=True)
+    assert_close(logits(accelerate(model)), expected)
     assert calls == [16] and "the shared expert of 1 of 1" in log()[0]
+
+
+def test_a_hook_that_would_undo_batch_invariance_is_refused():
+    model = pair("glm4_moe", batch_invariant=True)[0]
+    moe_block(model, 1).shared_experts.up_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(mh.UnsupportedError, match="cannot be batch-invariant"):
+        logits(model)
+
+
+@pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
+def test_a_block_of_a_published_fp8_model(scale_format, calls, log):
+    """transformers' own FP8 code needs a GPU, so the reference stands in for it."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+
+    model = tiny_model("glm4_moe", width=128, hidden_size=128).bfloat16()
+    block, form = moe_block(model, 1), {"block_size": (128, 128), "scale_fmt": scale_format}
+    mlp, options = block.shared_experts, {"power_of_two_scales": scale_format == "ue8m0"}
+    stacks = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])[None], mlp.down_proj.weight[None]
+    routed, shared = (
+        mh.ExpertWeights(gate_up.detach(), down.detach()).quantize("fp8_block", **options)
+        for gate_up, down in ((block.experts.gate_up_proj, block.experts.down_proj), stacks)
+    )
+    block.experts = FP8Experts(model.config, **form)
+    state = {"gate_up_proj": routed.gate_up, "gate_up_proj_scale_inv": routed.gate_up_scale}
+    block.experts.load_state_dict(state | {"down_proj": routed.down, "down_proj_scale_inv": routed.down_scale})
+    values, scales = (
+        (*shared.gate_up[0].chunk(2), shared.down[0]),
+        (*shared.gate_up_scale[0].chunk(2), shared.down_scale[0]),
+    )
+    for name, weight, scale in zip(("gate_proj", "up_proj", "down_proj"), values, scales, strict=True):
+        setattr(mlp, name, FP8Linear(*reversed(weight.shape), **form))
+        getattr(mlp, name).load_state_dict({"weight": weight, "weight_scale_inv": scale})
+
+    x = torch.randn(20, 128).bfloat16()
+    with torch.no_grad():
+        _, weights, ids = block.gate(x)
+    expected = reference.experts(x, (weights, ids), routed)
+    expected += reference.experts(x, (torch.ones(20, 1), torch.zeros(20, 1, dtype=torch.int32)), shared)
+    for batch_invariant in (False, True):
+        accelerate(model.eval(), batch_invariant=batch_invariant)
+        assert_close(run_block(block, x[None])[0], expected, tolerance("bfloat16", "fp8_block"))
+    assert calls == ["layer", 16, 1] and not log()
+
+
+def test_autocast():
+    (model, plain), x = pair("qwen2_moe"), torch.randn(1, 9, HIDDEN).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        y = run_layer(model, 1, x)
+    assert_close(y, run_layer(plain, 1, x.float()), tolerance("bfloat16"))
 
 
 def test_training_is_refused():
@@ -212,7 +311,7 @@ def test_experts_that_cannot_be_served_are_left_alone(calls, log):
         accelerate(model, quantization="int8")
     assert list(model.state_dict()) == keys
     assert_close(logits(accelerate(model)), expected)
-    assert calls == [16] and "leaves to transformers 1 of 2" in log()[0]
+    assert calls == ["layer"] and "leaves to transformers 1 of 2" in log()[0]
 
 
 def test_bad_arguments_change_nothing():

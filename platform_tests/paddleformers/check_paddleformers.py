@@ -4,6 +4,7 @@ It needs a process of its own, because PaddleFormers imports its trainers' packa
 """
 
 import copy
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -73,14 +74,16 @@ def form(request):
 
 @pytest.fixture
 def calls(monkeypatch):
-    counts = []
+    """The ops that a model calls, without those of `accelerate`'s own trial."""
+    names = []
 
-    def spy(x, routing, weights, backend):
-        counts.extend([weights.num_experts] if backend is None else [])
-        return mh.experts(x, routing, weights, backend=backend)
+    def spy(name, *args, backend, **options):
+        names.extend([name] if backend is None else [])
+        return getattr(mh, name)(*args, backend=backend, **options)
 
-    monkeypatch.setattr("moe_hal.integrations.paddleformers.experts", spy)
-    return counts
+    for name in ("experts", "layer"):
+        monkeypatch.setattr(f"moe_hal.integrations.paddleformers.{name}", functools.partial(spy, name))
+    return names
 
 
 def first(result):
@@ -101,7 +104,7 @@ def same_state(a, b):
 def test_logits_match_the_models_own(form, options, calls, caplog):
     model, plain = accelerate(tiny_model(*form, **options)), tiny_model(*form, **options)
     assert_close(logits(model), logits(plain))
-    assert calls == ([16, 1] if form[0] == "glm4_moe" else [16, 16])
+    assert calls == (["layer"] if form[0] == "glm4_moe" else ["experts"] * 2)
     assert same_state(model, plain) and not [record for record in caplog.records if record.name == "moe_hal"]
 
 

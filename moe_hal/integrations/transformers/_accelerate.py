@@ -1,7 +1,4 @@
-"""Finds a model's MoE blocks, and replaces the `forward` of each part that moe_hal can compute.
-
-A block's own code still joins its parts, so a new release of transformers may change that code freely.
-"""
+"""Finds a model's MoE blocks, and replaces the `forward` of each block and part that moe_hal can compute."""
 
 from __future__ import annotations
 
@@ -13,36 +10,24 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from moe_hal import RouterConfig, UnsupportedError
+from moe_hal.integrations.transformers._blocks import (
+    GatedBlock,
+    InvariantLinear,
+    Llama4Block,
+    WholeBlock,
+    joins_like_layer,
+)
 from moe_hal.integrations.transformers._experts import UNSAVABLE, Experts, experts_for
-from moe_hal.integrations.transformers._forwards import Forward, Tiled, by_tiles, check_unpatched, is_patched, uninstall
-from moe_hal.integrations.transformers._router import router_for
-from moe_hal.integrations.transformers._shared import shared_expert_for
-from moe_hal.plugin import Tensor
+from moe_hal.integrations.transformers._forwards import Forward, check_unpatched, is_patched, uninstall
+from moe_hal.integrations.transformers._router import Router, router_for
+from moe_hal.integrations.transformers._shared import SharedExpert, is_float_linear, shared_expert_for
 
 _LOG = logging.getLogger("moe_hal")
 _LLAMA4 = "Llama4TextMoe"
 # These follow transformers' experts interface without declaring it, in some releases.
 _UNDECLARED = ("Step3p7Experts",)
-_GATED = ("Qwen2MoeSparseMoeBlock", "Qwen3NextSparseMoeBlock", "Qwen3_5MoeSparseMoeBlock")
-
-
-class _Llama4Block(Forward):
-    """Its own code runs every expert on every token."""
-
-    def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        block, rows = self.module, hidden_states.reshape(-1, hidden_states.shape[-1])
-        _, logits, weights, ids = block.router(rows)
-        return block.shared_expert(rows) + block.experts(rows, ids, weights), logits
-
-
-class _GatedBlock(Forward):
-    """Its own code takes the sigmoid of all tokens' gates at once, which is not batch-invariant."""
-
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        block, rows = self.module, hidden_states.reshape(-1, hidden_states.shape[-1])
-        _, weights, ids = block.gate(rows)
-        gate = by_tiles(lambda tile: torch.sigmoid(block.shared_expert_gate(tile)), rows)
-        return (block.experts(rows, ids, weights) + gate * block.shared_expert(rows)).reshape(hidden_states.shape)
+_SHARED = ("shared_experts", "shared_expert", "shared_mlp")
+_NOT_PLAIN = "{} is not plain linear layers around an activation that moe_hal has"
 
 
 class _Plan(NamedTuple):
@@ -75,35 +60,55 @@ def _router_config(model: Any) -> RouterConfig | str:
         return str(error).partition("; expected")[0].partition(", which")[0] + ", whose router moe_hal does not know"
 
 
-def _other_parts(block: Any, beside: Any, config: RouterConfig | str, batch_invariant: bool) -> _Plan:
-    """Everything but the routed experts, or `UnsupportedError`."""
-    router, kind = router_of(block), type(block).__name__
+def _dense_part(name: str, module: Any, batch_invariant: bool) -> Forward | None:
+    """For a shared expert, its gate or a latent projection. None leaves the module to its own code."""
+    if name in _SHARED and not is_patched(module) and (shared := shared_expert_for(module, batch_invariant)):
+        return shared
+    if not batch_invariant or type(module) is torch.nn.Identity:
+        return None
+    check_unpatched(module)
+    if not is_float_linear(module):
+        raise UnsupportedError(_NOT_PLAIN.format(type(module).__name__))
+    return InvariantLinear(module, True)
+
+
+def _block_part(
+    block: Any, config: RouterConfig, router: Router, experts: Experts, dense: dict[str, Forward | None]
+) -> Forward | None:
+    """For the block itself. None leaves its own code to join its parts."""
+    if type(block).__name__ == _LLAMA4:
+        return Llama4Block(block, router.batch_invariant)
+    shared = next((part for part in dense.values() if isinstance(part, SharedExpert)), None)
+    if not router.batch_invariant:
+        is_whole = experts.is_fused and joins_like_layer(block, config, router.module, shared and shared.module)
+        return WholeBlock(block, config, router, experts, shared) if is_whole else None
+    # `layer` rounds a shared expert's sum differently, so with it a hook or a compiler would change a token's bits.
+    if "shared_expert_gate" not in dense:
+        return None
+    has_its_names = {"gate", "shared_expert"} <= block._modules.keys()
+    if not (has_its_names and joins_like_layer(block, config, block.gate, block.shared_expert)):
+        raise UnsupportedError(f"{type(block).__name__} gates its shared expert in a way that moe_hal does not know")
+    return GatedBlock(block, True)
+
+
+def _full_plan(block: Any, beside: Any, config: RouterConfig | str, experts: Experts) -> _Plan:
+    """With the router too, or else `UnsupportedError`."""
+    module, kind, batch_invariant = router_of(block), type(block).__name__, experts.batch_invariant
     if isinstance(config, str):
         raise UnsupportedError(config)
-    if router is None:
+    if module is None:
         raise UnsupportedError(f"{kind} has no router module")
     if any(tensor.is_meta for tensor in block.parameters()):
         raise UnsupportedError(f"{kind} is offloaded or not loaded")
     check_unpatched(block)
-    parts: list[Forward] = [router_for(router, config, batch_invariant)]
-    if kind == _LLAMA4:
-        parts.append(_Llama4Block(block, batch_invariant))
-    elif batch_invariant and hasattr(block, "shared_expert_gate"):
-        if kind not in _GATED:
-            raise UnsupportedError(f"{kind} gates its shared expert in a way that moe_hal does not know")
-        parts.append(_GatedBlock(block, batch_invariant))
-    own_shared = None
-    for name, module in (*block.named_children(), ("shared_mlp", beside)):
-        if name in ("experts", "gate", "router", "shared_expert_gate") or module is None:
-            continue
-        if batch_invariant:
-            check_unpatched(module)
-        shared = None if is_patched(module) else shared_expert_for(module, batch_invariant)
-        if shared is not None or batch_invariant:
-            parts.append(shared or Tiled(module, batch_invariant))
-        if shared is None and name.startswith("shared"):
-            own_shared = type(module).__name__
-    return _Plan(None, parts, own_shared=own_shared)
+    router = router_for(module, config, batch_invariant)
+    children = {name: child for name, child in block.named_children() if child not in (module, block.experts)}
+    dense = {name: _dense_part(name, child, batch_invariant) for name, child in children.items()}
+    whole = _block_part(block, config, router, experts, dense)
+    if beside is not None:
+        children["shared_mlp"], dense["shared_mlp"] = beside, _dense_part("shared_mlp", beside, batch_invariant)
+    left = (type(child).__name__ for name, child in children.items() if name in _SHARED and dense[name] is None)
+    return _Plan(experts, list(filter(None, (router, *dense.values(), whole))), own_shared=next(left, None))
 
 
 def _plan(block: Any, beside: Any, config: RouterConfig | str, batch_invariant: bool) -> _Plan:
@@ -119,7 +124,7 @@ def _plan(block: Any, beside: Any, config: RouterConfig | str, batch_invariant: 
         return _Plan(None, [], str(error))
     experts.weight_at = "input" if is_llama4 else "output"
     try:
-        return _other_parts(block, beside, config, batch_invariant)._replace(experts=experts)
+        return _full_plan(block, beside, config, experts)
     except UnsupportedError as error:
         return _Plan(None if is_llama4 else experts, [], str(error))
 
@@ -145,8 +150,7 @@ def _log_shortfalls(plans: list[_Plan]) -> None:
         if shortfall:
             outcomes["leaves to transformers" if experts is None else "runs only the routed experts of", shortfall] += 1
         if own_shared:
-            reason = f"{own_shared} is not plain linear layers around an activation that moe_hal has"
-            outcomes["leaves to transformers the shared expert of", reason] += 1
+            outcomes["leaves to transformers the shared expert of", _NOT_PLAIN.format(own_shared)] += 1
     for (what, reason), count in outcomes.items():
         _LOG.warning("moe_hal %s %d of %d MoE blocks: %s", what, count, len(plans), reason)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -44,6 +45,7 @@ class Experts(Forward):
         return _hook.weights_of(self.module, self.scales_of, activation=self.activation, **layout)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        self.check_settings()
         activate = None if self.is_fused else _hook.own_activation(self.module)
         options = {"weight_at": self.weight_at, "batch_invariant": self.batch_invariant}
         return _hook.run_experts(hidden_states, (top_k_weights, top_k_index), self.weights(), activate, **options)
@@ -65,8 +67,10 @@ def experts_for(module: Any, batch_invariant: bool) -> Experts:
     earlier = installed(module)
     if not isinstance(earlier, Experts) or earlier.quantized is None:
         return Experts(module, batch_invariant)
-    experts = object.__new__(Experts)
-    vars(experts).update(vars(earlier), batch_invariant=batch_invariant)
+    if earlier.changed_settings():
+        raise ValueError(f"{earlier.changed_settings()} has changed since it was quantised; expected the former value")
+    experts = copy.copy(earlier)
+    experts.batch_invariant = batch_invariant
     return experts
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from moe_hal import UnsupportedError
-from moe_hal.plugin import Tensor, in_equal_tiles
+from moe_hal.plugin import Tensor
 
 
 def _slot(module: Any) -> str:
@@ -21,9 +20,34 @@ class Forward:
 
     def __init__(self, module: Any, batch_invariant: bool) -> None:
         self.module, self.batch_invariant = module, batch_invariant
+        self.settings = {
+            name: value
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str) and name != "training" and not name.startswith("_")
+        }
 
     def install(self) -> None:
         setattr(self.module, _slot(self.module), self)
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own code."""
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def is_alone(self) -> bool:
+        """Whether calling the module runs this and nothing else."""
+        return vars(self.module).get("forward") is self and not _has_hooks(self.module)
+
+    def changed_settings(self) -> str | None:
+        now = vars(self.module)
+        if self.settings.items() <= now.items():
+            return None
+        names = ", ".join(name for name, value in self.settings.items() if now.get(name) != value)
+        return f"{names} of {type(self.module).__name__}"
+
+    def check_settings(self) -> None:
+        """Settings such as `top_k` were read once, so a later change would otherwise have no effect."""
+        if not torch.compiler.is_compiling() and self.changed_settings():
+            raise RuntimeError(f"{self.changed_settings()} has changed; call accelerate(model) again")
 
 
 def installed(module: Any) -> Forward | None:
@@ -39,6 +63,21 @@ def is_patched(module: Any) -> bool:
     )
 
 
+def _has_hooks(module: Any) -> bool:
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+    )
+
+
+def is_plain(module: Any) -> bool:
+    """Whether calling the module runs its class's code and nothing else."""
+    return not (_has_hooks(module) or is_patched(module))
+
+
 def check_unpatched(module: Any) -> None:
     if is_patched(module):
         raise UnsupportedError(f"something else has replaced the forward of {type(module).__name__}")
@@ -49,24 +88,6 @@ def uninstall(module: Any) -> None:
         del module.forward
     elif installed(module):
         module._old_forward = type(module).forward.__get__(module)
-
-
-def by_tiles(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """A function of each token of `x` [..., H], with bits that do not depend on the other tokens."""
-    if x.numel() == 0:
-        return function(x)
-    (y,) = in_equal_tiles(lambda tile: [function(tile)], x.reshape(-1, x.shape[-1]))
-    return y.reshape(*x.shape[:-1], -1)
-
-
-class Tiled(Forward):
-    """The module's own code, made batch-invariant."""
-
-    def own(self, x: Tensor) -> Tensor:
-        return type(self.module).forward(self.module, x)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return by_tiles(self.own, x) if self.batch_invariant else self.own(x)
 
 
 def twin(module: Any, tensors: dict[str, Tensor], prefix: str = "") -> Any:

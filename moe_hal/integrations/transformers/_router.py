@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from moe_hal import RouterConfig, UnsupportedError, route
+from moe_hal import RouterConfig, UnsupportedError, route, router_logits
 from moe_hal.integrations.transformers._forwards import Forward, check_unpatched, twin
-from moe_hal.plugin import Tensor, in_equal_tiles, router_logits
+from moe_hal.plugin import Tensor
 
 _SELECTION_BIASES = ("e_score_correction_bias", "moe_statics.e_score_correction_bias")
 _TENSORS = {"weight", "bias", "tid2eid", *_SELECTION_BIASES}
@@ -21,36 +21,42 @@ _ORDERS = (("logits", "weights", "ids"), ("ids", "weights", "logits"), ("dense",
 class Router(Forward):
     """Returns what the model's router does, but with fp32 logits and weights and int32 ids."""
 
-    def __init__(self, module: Any, batch_invariant: bool, config: RouterConfig, order: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        module: Any,
+        batch_invariant: bool,
+        config: RouterConfig,
+        order: tuple[str, ...],
+        backend: str | None = None,
+    ) -> None:
         super().__init__(module, batch_invariant)
-        self.config, self.order = config, order
-        self.backend: str | None = None
+        self.config, self.order, self.backend = config, order, backend
+        self.is_hashed, self.has_logit_bias = hasattr(module, "tid2eid"), hasattr(module, "bias")
         self.recording: Any = None
         self.replaying: Any = None
 
-    def __call__(self, hidden_states: Tensor, *args: Tensor | None, **kwargs: Tensor | None) -> tuple[Tensor, ...]:
-        module, second = self.module, next(iter([*args, *kwargs.values()]), None)
-        rows, weight = hidden_states.reshape(-1, hidden_states.shape[-1]), module.weight
-        is_hashed = hasattr(module, "tid2eid")
-        bias = None if is_hashed else second
+    def logit_bias(self) -> Tensor | None:
+        return self.module.bias if self.has_logit_bias else None
+
+    def choice(self, rows: Tensor, second: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """The selection bias, and the ids if they are given. A router's `second` argument is the bias or tokens."""
+        module, bias = self.module, None if self.is_hashed else second
         if bias is None:
-            bias = getattr(getattr(module, "moe_statics", module), "e_score_correction_bias", None)
-        bias = None if bias is None else bias.float()
+            bias = getattr(module._modules.get("moe_statics", module), "e_score_correction_bias", None)
         given = None if self.replaying is None else self.replaying.take(rows.device)
-        if given is None and is_hashed:
+        if given is None and self.is_hashed:
             if second is None:
                 raise ValueError("input_ids is None; expected the tokens, from which this layer chooses its experts")
             given = module.tid2eid[second.reshape(-1)]
+        return None if bias is None else bias.float(), given
 
-        def choose(rows: Tensor, given: Tensor | None) -> tuple[Tensor, ...]:
-            logits = router_logits(rows, weight, getattr(module, "bias", None))
-            return logits, *route(logits, self.config, bias=bias, replay_ids=given, backend=self.backend)
-
-        if self.batch_invariant and rows.shape[0]:
-            weight = weight.float() if rows.is_cpu else weight  # once, and not for each tile
-            logits, weights, ids = in_equal_tiles(choose, rows, given)
-        else:
-            logits, weights, ids = choose(rows, given)
+    def __call__(self, hidden_states: Tensor, *args: Tensor | None, **kwargs: Tensor | None) -> tuple[Tensor, ...]:
+        self.check_settings()
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        bias, given = self.choice(rows, next(iter([*args, *kwargs.values()]), None))
+        options: dict[str, Any] = {"batch_invariant": self.batch_invariant, "backend": self.backend}
+        logits = router_logits(rows, self.module.weight, bias=self.logit_bias(), **options)
+        weights, ids = route(logits, self.config, bias=bias, replay_ids=given, **options)
         if self.recording is not None:
             self.recording.add(ids)
         results = {"logits": logits, "weights": weights, "ids": ids}
@@ -67,7 +73,7 @@ def _dense(results: dict[str, Tensor]) -> Tensor:
     )
 
 
-def _trial(module: Any) -> tuple[Any, list[Tensor]]:
+def trial_of(module: Any) -> tuple[Any, list[Tensor]]:
     """The router in fp32 on the host, and arguments for it. Every tensor is random, so that none can go unnoticed."""
     shapes = {name: tensor.shape for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     if "weight" not in shapes or shapes.keys() - _TENSORS or not module.weight.is_floating_point():
@@ -103,12 +109,11 @@ def _agree(order: tuple[str, ...], ours: tuple[Tensor, ...], theirs: tuple[Tenso
 def router_for(module: Any, config: RouterConfig, batch_invariant: bool) -> Router:
     """A replacement that has given the router's own results, or else `UnsupportedError`."""
     check_unpatched(module)
-    trial, arguments = _trial(module)
+    trial, arguments = trial_of(module)
     theirs = trial(*arguments)
     for scaled in (config, dataclasses.replace(config, scale=1.0)):  # some blocks apply the scale themselves
         for order in _ORDERS:
-            candidate = Router(trial, False, scaled, order)
-            candidate.backend = "composite"  # which compiles nothing
+            candidate = Router(trial, False, scaled, order, "composite")  # which compiles nothing
             if _agree(order, candidate(*arguments), theirs):
                 return Router(module, batch_invariant, scaled, order)
     raise UnsupportedError(f"{type(module).__name__} does not compute what its family's config describes")
