@@ -114,14 +114,14 @@ def _check(call: LayerCall) -> None:
 
 def _operands(call: LayerCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, x, router_weight, config, w, selection_bias, logit_bias, shared, gate, replay_ids, at, invariant, ids, out = call
-    if config.topk_reduce_func is not None:  # any function gets the same kernel, and the cache keeps none alive
-        config = for_kernels(config), config.renormalize
+    # Any `topk_reduce_func` gets the same kernel, and the cache keeps none alive.
+    router = config if config.topk_reduce_func is None else (for_kernels(config),)
     options, tensors = w._operands
     tensors = (x, replay_ids, out, router_weight, selection_bias, logit_bias, gate, *tensors)
     if shared is None:
-        return (config, options, None, at, invariant, type(invariant), ids), tensors
+        return (router, options, None, at, invariant, type(invariant), ids), tensors
     of_shared, more = shared._operands
-    return (config, options, of_shared, at, invariant, type(invariant), ids), tensors + more
+    return (router, options, of_shared, at, invariant, type(invariant), ids), tensors + more
 
 
 def _most_tokens(call: LayerCall) -> int:

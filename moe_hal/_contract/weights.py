@@ -112,7 +112,7 @@ class ExpertWeights:
             tensors = self.tensors()
             options = type(self), self.format, self.layout, self.interleaved, self.activation, self.power_of_two_scales
             gathered = self.__dict__["_gathered"] = (*options, *tensors), tuple(tensors.values())
-        return gathered  # type: ignore[no-any-return]
+        return gathered
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_gathered"}

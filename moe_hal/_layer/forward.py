@@ -175,8 +175,9 @@ class LayerForward:
         run = experts if parallel is None else parallel.experts
         if isinstance(parallel, InStep):
             run = functools.partial(parallel._serve, call.router_weight)
-        exchange = {} if capacity is None else {"capacity": capacity}
-        y = run(inputs, routing, call.weights, weight_at=call.weight_at, **options, **exchange)
+        if capacity is not None:
+            options["capacity"] = capacity
+        y = run(inputs, routing, call.weights, weight_at=call.weight_at, **options)
         shared = shared_output(call, self._run) if call.shared is not None and call.x.shape[0] else None
         if self.from_latent is None:
             return y if shared is None else add(fw, y, shared)

@@ -82,7 +82,8 @@ class WholeBlock(Forward):
         if any(w is not None and w.down_scale is None and w.down.dtype != x.dtype for w in (weights, shared)):
             return self.own(*args, **kwargs)  # under autocast, the parts cast for themselves
         rows, gate = x.reshape(-1, x.shape[-1]), self.children.get(_GATE)
-        bias, given = router.choice(rows, getattr(block, self.bias_name) if self.bias_name else next(iter(rest), None))
+        held_bias = None if self.bias_name is None else getattr(block, self.bias_name)
+        bias, given = router.choice(rows, next(iter(rest), None) if router.is_hashed else held_bias)
         return layer(
             rows,
             router.module.weight,
