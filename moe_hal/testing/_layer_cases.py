@@ -73,11 +73,11 @@ def _check_logits(linear: _Linear, trial: Trial) -> None:
 
 def _check_invariant_logits(linear: _Linear, trial: Trial) -> None:
     with trial.step("a token's bits in different batches"):
-        arguments = linear.arguments(140)
+        arguments = linear.arguments(trial.invariance_batch(140))
         whole = _compare_logits(trial, arguments, batch_invariant=True, repeat=False)
-        for tokens in ([139], [5, 0, 70], np.arange(90, 20, -1)):
+        for tokens in ([-1], [5, 0, 30], np.arange(len(whole) // 2, 0, -1)):
             part = trial.run(router_logits, **arguments | {"x": arguments["x"][tokens]}, batch_invariant=True)
-            assert_same_bits(part, whole[tokens], f"{len(tokens)} tokens' logits alone and among 140")
+            assert_same_bits(part, whole[tokens], f"{len(tokens)} tokens' logits alone and among more")
 
 
 def _check_logits_of_views(linear: _Linear, trial: Trial) -> None:
@@ -217,12 +217,12 @@ def _check_isolation(block: _Block, trial: Trial) -> None:
 
 def _check_batch_invariance(block: _Block, trial: Trial) -> None:
     with trial.step("a token's bits in different batches"):
-        arguments = block.arguments(140)
+        arguments = block.arguments(trial.invariance_batch(140))
         whole = trial.run(layer, **arguments, batch_invariant=True, repeat=False)
         block.compare(trial, arguments, whole)
-        for tokens in ([139], [5, 0, 70], np.arange(36, 19, -1)):
+        for tokens in ([-1], [5, 0, 30], np.arange(36, 19, -1)):
             part = trial.run(layer, **_tokens(arguments, tokens), batch_invariant=True, repeat=False)
-            assert_same_bits(part, whole[tokens], f"{len(tokens)} tokens' results alone and among 140")
+            assert_same_bits(part, whole[tokens], f"{len(tokens)} tokens' results alone and among more")
 
 
 def _check_updates(block: _Block, trial: Trial) -> None:

@@ -243,16 +243,16 @@ def _check_far_apart(trial: Trial) -> None:
 
 
 def _check_batch_invariance(router: Router, trial: Trial) -> None:
-    logits, bias = router.inputs(70)
+    logits, bias = router.inputs(trial.invariance_batch(70))
     for fused in (True, False):
         with trial.step(f"fused={fused}"):
             config = dataclasses.replace(router.config, fused=fused)
             run = functools.partial(trial.run, route, config=config, bias=bias, batch_invariant=True, repeat=False)
             whole = run(logits=logits)
             trial.record(assert_routing(whole, logits, config, bias=bias))
-            for tokens in ([69], [5, 0, 66], np.arange(20, 1, -1)):
+            for tokens in ([-1], [5, 0, 33], np.arange(20, 1, -1)):
                 for alone, among in zip(run(logits=logits[tokens]), whole, strict=True):
-                    assert_same_bits(alone, among[tokens], f"{len(tokens)} tokens' routing alone and among 70")
+                    assert_same_bits(alone, among[tokens], f"{len(tokens)} tokens' routing alone and among more")
 
 
 def route_cases() -> Iterator[Case]:

@@ -30,6 +30,8 @@ def test_every_op_is_timed_beside_its_composite(target, capsys):
         "unpermute",
         "experts",
         "masked_experts",
+        "router_logits",
+        "layer",
     ]
     for result in results.values():
         assert min(result["seconds"].values()) > 0

@@ -152,7 +152,9 @@ class Bench:
         shared = self.options.quantized(_inputs.in_layout(self.target, plain, self.options.layout))
         calls = [partial(mh.layer, b.x, weight, config, self.layers[b.layer], shared=shared) for b in batches]
         fw = self.target.fw
-        apart = [partial(layer_from_parts, LayerCall(fw, *call.args)._replace(shared=shared), run_call) for call in calls]
+        apart = [
+            partial(layer_from_parts, LayerCall(fw, *call.args)._replace(shared=shared), run_call) for call in calls
+        ]
         yield Case("layer", calls, {"separate ops": lambda: [partial(_output_of, call) for call in apart]})
 
     def reads(self) -> tuple[dict[str, Calls], int]:
