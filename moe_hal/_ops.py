@@ -34,6 +34,7 @@ from moe_hal._dispatch.dispatcher import Explanation, choose, forced_backend, ru
 from moe_hal._dispatch.record import record_ids
 from moe_hal._dispatch.tracing import Tracer, adapter_for
 from moe_hal._frameworks import Tensor
+from moe_hal._frameworks.paddle_translators import described_by, keep_source
 from moe_hal._frameworks.tracing import outside_paddle_graph
 
 
@@ -82,6 +83,7 @@ def _route_call(
     return RouteCall(fw, logits, for_kernels(config), bias, replay_ids, choice, batch_invariant)
 
 
+@described_by(lambda logits, backend, *rest: _run(_route_call(logits, *rest), backend))
 def _run_route(logits: Tensor, backend: str | None, config: RouterConfig, *rest: Any) -> Routing:
     call = _route_call(logits, config, *rest)
     routing: Routing = _run(call, backend)
@@ -360,6 +362,7 @@ _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {
     router_logits: _router_logits_call,
     layer: _layer_call,
 }
+keep_source(*_CALL_OF_OP)
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

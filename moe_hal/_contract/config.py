@@ -9,6 +9,7 @@ from typing import NamedTuple
 from moe_hal._base.limits import MAX_EXPERTS, MAX_TOP_K
 from moe_hal._base.validate import check_choice, check_count, check_finite
 from moe_hal._frameworks import Tensor
+from moe_hal._frameworks.paddle_translators import translatable_options
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 # For each kind of activation, the parameters that it uses.
@@ -24,6 +25,7 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
 WEIGHT_AT = ("output", "activation", "input")
 
 
+@translatable_options
 @dataclass(frozen=True)
 class RouterConfig:
     """How `route` turns logits into weights and expert ids.
@@ -82,6 +84,7 @@ class RouterConfig:
         return router_config_of(config)
 
 
+@translatable_options
 @dataclass(frozen=True)
 class Activation:
     """How an expert combines its gate and up projections. Ops also accept the bare `kind`.

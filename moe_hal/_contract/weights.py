@@ -13,6 +13,7 @@ from moe_hal._formats import LAYOUTS, PARTS, Linear, Recipe, WeightFormat, forma
 from moe_hal._frameworks import Tensor, framework_of
 from moe_hal._frameworks.checks import check_tensor
 from moe_hal._frameworks.naming import float_dtype_named
+from moe_hal._frameworks.paddle_translators import paddle_mode, translatable_holder
 from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.tracing import is_traced
 
@@ -25,6 +26,7 @@ TENSOR_FIELDS = tuple(
 )
 
 
+@translatable_holder
 @dataclass(frozen=True, eq=False, repr=False)
 class ExpertWeights:
     """Holds the caller's tensors without copying or repacking, so they can be updated in place.
@@ -64,6 +66,8 @@ class ExpertWeights:
     down_global_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
+        if paddle_mode(self.gate_up) == "static":  # the op checks them
+            return
         object.__setattr__(self, "activation", as_activation(self.activation))
         if not is_traced(self.gate_up):  # dispatch checks them when the traced graph runs
             check_weights(self)
@@ -154,7 +158,10 @@ class ExpertWeights:
         return with_linears(self, gate_up, down, power_of_two_scales=False)
 
     def __repr__(self) -> str:
-        fw = framework_of(self.down)
+        try:
+            fw = framework_of(self.down)
+        except TypeError:  # Paddle's translator prints its copies, which hold symbols
+            return f"ExpertWeights({self.format}, {self.layout})"
         return (
             f"ExpertWeights(E={self.num_experts}, H={self.hidden_size}, I={self.intermediate_size}, "
             f"{self.format or fw.dtype(self.down)}, {self.layout}, {fw.name} on {fw.device(self.down)})"

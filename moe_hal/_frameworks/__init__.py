@@ -18,6 +18,7 @@ __all__ = [
     "Device",
     "Framework",
     "Tensor",
+    "adopt",
     "framework_named",
     "framework_of",
     "installed_frameworks",
@@ -35,6 +36,11 @@ def framework_named(name: str) -> Framework:
         raise ValueError(f"framework is {name!r}; expected one of {', '.join(map(repr, FRAMEWORKS))}")
     adapter: Framework = importlib.import_module(f"{__name__}.{name}_adapter").ADAPTER
     return adapter
+
+
+def adopt(adapter: Framework) -> None:
+    """Make `adapter` the answer of `framework_of` for its `tensor_type`."""
+    _by_type[adapter.tensor_type] = adapter
 
 
 def installed_frameworks() -> list[str]:

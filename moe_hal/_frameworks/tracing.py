@@ -1,14 +1,13 @@
-"""Tells when PyTorch records a graph, and steps outside Paddle's. It runs on every call, and must stay cheap."""
+"""Tells when PyTorch records a graph, and hides ops from Paddle's translators. It is on the path of every call."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from moe_hal._base.errors import UnsupportedError
-from moe_hal._frameworks import Tensor, framework_named
+from moe_hal._frameworks import Tensor
+from moe_hal._frameworks.paddle_translators import keep_source, paddle_mode, run_eagerly, run_in_program
 
 Result = TypeVar("Result")
 
@@ -28,27 +27,16 @@ def is_traced(tensor: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and _in_tracing_mode(torch)
 
 
-def _run_untranslated(paddle: Any, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
-    if not paddle.in_dynamic_mode():
-        raise UnsupportedError(
-            "moe_hal cannot be part of a static Paddle program, such as paddle.jit.to_static(full_graph=True) "
-            "builds; use full_graph=False, which runs moe_hal's ops between the compiled parts"
-        )
-    hook = paddle.base.core.set_eval_frame(None)
-    try:
-        has_place = isinstance(args[0], paddle.Tensor) and args[0]._is_initialized()
-        with framework_named("paddle").on_device_of(args[0]) if has_place else nullcontext():
-            return function(*args)
-    finally:
-        paddle.base.core.set_eval_frame(hook)
-
-
 def outside_paddle_graph(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, hidden from paddle.jit.to_static and on the device of `args[0]`, if that is a Paddle tensor.
 
     The translator would cut our own functions into graphs too, and could free a tensor whose address a
-    kernel is about to use.
+    kernel is about to use. While Paddle builds a program, the call is recorded as one op of it.
     """
-    if type(args[0]).__module__.startswith("paddle"):
-        return _run_untranslated(sys.modules["paddle"], function, args)
-    return function(*args)
+    mode = paddle_mode(args[0])
+    if mode is None:
+        return function(*args)
+    return run_eagerly(function, None, args) if mode == "eager" else run_in_program(function, args)
+
+
+keep_source(outside_paddle_graph)

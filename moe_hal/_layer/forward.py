@@ -16,9 +16,11 @@ from moe_hal._dispatch.record import record_ids
 from moe_hal._dispatch.tracing import Tracer, adapter_for, run_or_record
 from moe_hal._frameworks import CPU, INDICES, Framework, Tensor
 from moe_hal._frameworks.naming import float_dtype_named
+from moe_hal._frameworks.paddle_translators import WeakSelf, described_by
 from moe_hal._frameworks.quirks import add, reshaped
 from moe_hal._frameworks.storage import check_all_stored
 from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
+from moe_hal._layer.described import describe_forward, describe_route
 from moe_hal._ops import experts, run_layer
 from moe_hal._warmup import default_dtype, token_counts, warmup
 
@@ -78,6 +80,8 @@ class LayerForward:
     to_latent_bias: Tensor | None
     from_latent_bias: Tensor | None
 
+    _weak_self = WeakSelf()
+
     def _rows(self, fw: Framework, x: Tensor) -> Tensor:
         shape, hidden = x.shape, self.router_weight.shape[1]
         if not shape or shape[-1] != hidden:
@@ -117,6 +121,7 @@ class LayerForward:
         """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""
         return outside_paddle_graph(self._route_alone, x, replay_ids, token_ids)
 
+    @described_by(describe_route)
     def _route_alone(self, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None) -> Routing:
         return layer_routing(self._call(adapter_for(x, "x"), x, replay_ids, token_ids), self._run)
 
@@ -140,6 +145,7 @@ class LayerForward:
         """
         return outside_paddle_graph(self._forward, x, replay_ids, record, capacity, token_ids)
 
+    @described_by(describe_forward)
     def _forward(
         self, x: Tensor, replay_ids: Tensor | None, record: Any, capacity: int | None, token_ids: Tensor | None
     ) -> Tensor:

@@ -230,10 +230,3 @@ def test_paddle_to_static_keeps_writes_to_a_record(paddle):
         x = tokens(PADDLE, 5, dtype="float32", seed=seed)
         static(x)
         assert_same_bits(to_numpy(record), layer.route(x * 0.5).ids)
-
-
-@pytest.mark.parametrize("build", [fused, mh.MoELayer.as_module], ids=lambda f: f.__name__)
-def test_a_whole_static_paddle_program_is_refused(paddle, build):
-    static = paddle.jit.to_static(build(make_layer(PADDLE, "float32")), full_graph=True)
-    with pytest.raises(mh.UnsupportedError, match="use full_graph=False"):
-        static(tokens(PADDLE, 5, dtype="float32"))
