@@ -39,6 +39,7 @@ class Op:
         pack: Makes the op's result from those tensors.
         needs: What a kernel must list to be offered the call, each after the name of the `Kernel` field.
         operands: For an op whose host time matters: the options and the tensors that make up its signature.
+        counted: How many of those tensors, from the first, have a row per token. With none, the key fixes the count.
         arguments: By name, the call's arguments, with every tensor among them.
         is_optional: Whether the composite may serve the call for a forced backend that has no kernel for it. The ops
             that the composite then calls are still forced.
@@ -54,6 +55,7 @@ class Op:
     needs: Callable[[Any], list[tuple[str, str]]] = _no_needs
     arguments: Callable[[Any], dict[str, Tensor]] = _fields
     operands: Operands | None = None
+    counted: int = 0
     is_optional: Callable[[Any], bool] = lambda call: False
 
 

@@ -56,6 +56,9 @@ def _check(call: ExpertsCall) -> None:
         check_size("expert_map", "entries", entries, 1, MAX_EXPERTS)
 
 
+_COUNTED = 5
+
+
 def _operands(call: ExpertsCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, x, routing_weights, ids, w, weight_at, invariant, out, x_scale, expert_map = call
     options, tensors = w._operands
@@ -79,10 +82,11 @@ OP = Op(
     "experts",
     ExpertsCall,
     _check,
-    signature_by(_operands, 5),
+    signature_by(_operands, _COUNTED),
     _most_tokens,
     results=lambda call: [Result(tuple(call.x.shape), call.dtype)],
     needs=needs_of,
     arguments=arguments_of,
     operands=_operands,
+    counted=_COUNTED,
 )

@@ -112,6 +112,9 @@ def _check(call: LayerCall) -> None:
         check_distinct_rows(call.fw, call.out)
 
 
+_COUNTED = 3
+
+
 def _operands(call: LayerCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, x, router_weight, config, w, selection_bias, logit_bias, shared, gate, replay_ids, at, invariant, ids, out = call
     # Any `topk_reduce_func` gets the same kernel, and the cache keeps none alive.
@@ -153,12 +156,13 @@ OP = Op(
     "layer",
     LayerCall,
     _check,
-    signature_by(_operands, 3),
+    signature_by(_operands, _COUNTED),
     _most_tokens,
     _results,
     pack=lambda output, ids=None: (output, ids),
     needs=_needs,
     arguments=_arguments,
     operands=_operands,
+    counted=_COUNTED,
     is_optional=lambda call: True,
 )

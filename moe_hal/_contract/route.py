@@ -65,6 +65,9 @@ def _check(call: RouteCall) -> None:
         check_tensor("scores_with_bias", call.choice, (tokens, experts), FLOATS, ("scores", call.logits))
 
 
+_COUNTED = 3
+
+
 def _operands(call: RouteCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, logits, config, bias, replay_ids, choice, invariant = call
     return (config, invariant, type(invariant)), (logits, replay_ids, choice, bias)
@@ -78,11 +81,12 @@ OP = Op(
     "route",
     RouteCall,
     _check,
-    signature_by(_operands, 3),
+    signature_by(_operands, _COUNTED),
     most_tokens=lambda call: MAX_ROWS // call.config.top_k,
     results=_results,
     pack=Routing,
     operands=_operands,
+    counted=_COUNTED,
     needs=lambda call: [("scorings", call.config.scoring)],
     is_optional=lambda call: call.batch_invariant,
 )

@@ -35,6 +35,9 @@ def check_linear_layer(call: RouterLogitsCall, weight_name: str = "weight", bias
     check_choice("batch_invariant", call.batch_invariant, (True, False))
 
 
+_COUNTED = 1
+
+
 def _operands(call: RouterLogitsCall) -> tuple[object, tuple[Tensor | None, ...]]:
     _, x, weight, bias, invariant = call
     return ("router_logits", invariant, type(invariant)), (x, weight, bias)
@@ -44,9 +47,10 @@ OP = Op(
     "router_logits",
     RouterLogitsCall,
     check_linear_layer,
-    signature_by(_operands, 1),
+    signature_by(_operands, _COUNTED),
     most_tokens=lambda call: MAX_ROWS,
     results=lambda call: [Result((call.x.shape[0], call.weight.shape[0]), "float32")],
     operands=_operands,
+    counted=_COUNTED,
     is_optional=lambda call: True,
 )

@@ -178,16 +178,15 @@ class Dispatcher:
         """The function that serves `call`. `forced` comes from `forced_backend`."""
         op, choices = OP_OF_CALL[type(call)], self.choices
         try:
-            if runner := choices.find_repeat(op, call, forced):
-                return runner
+            if choice := choices.find_repeat(op, call, forced):
+                return choice.runner
             signature, count = op.signature(call)
             key = signature, forced
-            choice = choices.find(op, key, count)
+            choice = choices.find_and_learn(op, call, forced, key, count)
         except (TypeError, AttributeError, RuntimeError, ValueError, IndexError):
             check_call(call)  # which names the invalid argument
             raise
         if choice is not None:
-            choices.note_use(op, call, forced, choice, count)
             return choice.runner
         with self._turns.for_call((key, count)):
             choice = choices.find(op, key, count)  # another thread may have been first

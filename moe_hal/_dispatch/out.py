@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from moe_hal._contract import ExpertsCall, LayerCall, MaskedExpertsCall, tensors_of
 from moe_hal._dispatch.backend import Runner
-from moe_hal._frameworks import Framework, Tensor
+from moe_hal._frameworks import ITEM_SIZE, Framework, Tensor
 from moe_hal._frameworks.storage import byte_span, is_read_only, share_elements
 
+_BY_TOKEN = ("x", "x_scale", "routing_weights", "ids", "replay_ids", "out")
 
-def _too_near(fw: Framework, out: Tensor, inputs: Sequence[Tensor]) -> list[range]:
-    """For each input, the distances from the address of `out` at which its own would make their spans meet."""
-    own, spans = byte_span(fw, out), [byte_span(fw, tensor) for tensor in inputs]
-    return [range(own.start - span.stop + 1, own.stop - span.start) if own and span else range(0) for span in spans]
+
+def _ends(fw: Framework, name: str, tensor: Tensor) -> tuple[int, int, int, int]:
+    """The start and the stop of its `byte_span`, each followed by how far one more token moves it."""
+    span = byte_span(fw, tensor)
+    step = fw.strides(tensor)[0] * ITEM_SIZE[fw.dtype(tensor)] if name in _BY_TOKEN else 0
+    return span.start, min(step, 0), span.stop, max(step, 0)
+
+
+def _too_near(fw: Framework, out: Tensor, name: str, tensor: Tensor) -> tuple[int, int, int, int]:
+    """Between which distances from the address of `out` the tensor's own makes their spans meet, as in `_ends`."""
+    own, other = _ends(fw, "out", out), _ends(fw, name, tensor)
+    return own[0] - other[2], own[1] - other[3], own[2] - other[0], own[3] - other[1]
 
 
 def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall | LayerCall) -> Runner:
@@ -30,20 +38,18 @@ def filling_out(runner: Runner, first_call: ExpertsCall | MaskedExpertsCall | La
         if name != "out"
     ]
     inputs_of = operator.attrgetter(*paths)
-    latest: tuple[int, list[range]] = -1, []  # spans follow the token count, which the layers of one step share
+    bounds = [_too_near(fw, first_call.out, *named) for named in zip(paths, inputs_of(first_call), strict=True)]
+    first_rows = first_call.x.shape[0]
 
     def run(call: ExpertsCall | MaskedExpertsCall | LayerCall) -> Any:
-        nonlocal latest
-        out, inputs, (tokens, too_near) = call.out, inputs_of(call), latest
+        out = call.out
         assert out is not None
         if is_read_only(out):
             raise ValueError("out is read-only; expected a writable array")
-        if out.shape[0] != tokens:
-            too_near = _too_near(fw, out, inputs)
-            latest = out.shape[0], too_near
-        address = fw.pointer(out)
-        for path, tensor, distances in zip(paths, inputs, too_near, strict=True):
-            if fw.pointer(tensor) - address in distances and share_elements(fw, out, tensor):
+        address, more = fw.pointer(out), out.shape[0] - first_rows
+        for path, tensor, (low, lower, high, higher) in zip(paths, inputs_of(call), bounds, strict=True):
+            distance = fw.pointer(tensor) - address
+            if low + more * lower < distance < high + more * higher and share_elements(fw, out, tensor):
                 raise ValueError(f"out overlaps {path.removeprefix('weights.')}; expected separate memory")
         fw.mark_written(out)  # a native kernel writes through a bare pointer
         result, ids = runner(call) if is_layer else (runner(call), None)

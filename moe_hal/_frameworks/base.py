@@ -39,6 +39,7 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu")
+Recognizer = Callable[[Sequence[Tensor | None]], int]
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -77,8 +78,12 @@ class Framework(ArrayOps):
     def split_signature(self, tensor: Tensor) -> tuple[int, tuple[object, ...]]:
         """The size of the first axis, and `signature` without it. It is for tensors of one or two axes."""
 
-    def _recognizer(self, tensors: Sequence[Tensor | None]) -> Callable[[Sequence[Tensor | None]], bool] | None:
-        """For the tensors of a valid call, a quick test that passes only for others with their signatures, if any."""
+    def _recognizer(self, tensors: Sequence[Tensor | None], counted: int) -> Recognizer | None:
+        """For the tensors of a valid call, a quick test that passes only for others with their signatures, if any.
+
+        The first `counted` may have any one number of rows above 0. The test gives that number, 1 if `counted` is 0,
+        and 0 if it fails.
+        """
         return None
 
     @abstractmethod

@@ -374,11 +374,14 @@ def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends,
     import torch
 
     def prepare(first):
-        planned = OP_OF_CALL[type(first)].signature(first)
-        return lambda call: OP_OF_CALL[type(call)].signature(call) == planned
+        (key, _), counts = OP_OF_CALL[type(first)].signature(first), token_range(first)
+        return lambda call: OP_OF_CALL[type(call)].signature(call)[0] == key and len(call.x) in counts
 
-    kernels = Kernel("experts", "checking", prepare=prepare), Kernel("experts", "other", lambda call: "other")
-    add_backends(backend("acme", *kernels))
+    def token_range(call):
+        return range(20) if len(call.x) < 20 else range(20, 100)
+
+    checking = Kernel("experts", "checking", prepare=prepare, token_range=token_range)
+    add_backends(backend("acme", checking, Kernel("experts", "other", lambda call: "other")))
     zeros = functools.partial(torch.zeros, device=str(target.device))
     usual = {
         "x": zeros(8, 8),
@@ -387,9 +390,12 @@ def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends,
         "down": zeros(4, 8, 8),
     }
 
+    def rows(count, **changes):
+        return {"x": zeros(count, 8), "gates": zeros(count, 2), "ids": zeros(count, 2, dtype=torch.int32)} | changes
+
     def run(weight_at="output", backend=None, **changes):
         fields = usual | changes
-        x, routing = fields.pop("x"), (zeros(8, 2), fields.pop("ids"))
+        x, routing = fields.pop("x"), (fields.pop("gates", zeros(8, 2)), fields.pop("ids"))
         return mh.experts(x, routing, hold_weights(**fields), weight_at=weight_at, backend=backend)
 
     def after_repeats(**changes):
@@ -397,11 +403,13 @@ def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends,
         return run(**changes)
 
     after_repeats()
-    alike = ExpertsCall(
-        target.fw, zeros(8, 8), zeros(8, 2), usual["ids"], hold_weights(zeros(4, 16, 8), zeros(4, 8, 8))
-    )
-    assert dispatcher.DISPATCHER.choices.find_repeat(OP_OF_CALL[ExpertsCall], alike, "")
+    for count, is_planned in ((8, True), (13, True), (20, False), (1, False), (0, False)):
+        alike = ExpertsCall(target.fw, *rows(count).values(), hold_weights(zeros(4, 16, 8), zeros(4, 8, 8)))
+        assert bool(dispatcher.DISPATCHER.choices.find_repeat(OP_OF_CALL[ExpertsCall], alike, "")) == is_planned
     for changes in (
+        rows(19),
+        rows(20),
+        rows(1),
         {"x": zeros(8, 8).T},
         {"x": zeros(65)[1:].view(8, 8)},
         {"x": torch._neg_view(zeros(8, 8))},
@@ -418,7 +426,14 @@ def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends,
     freed, shrunk = zeros(4, 8, 8), zeros(512)[256:].view(4, 8, 8)
     freed.untyped_storage().resize_(0)
     shrunk.untyped_storage().resize_(1024)
+    short = zeros(13, 8)
+    short.untyped_storage().resize_(short.nbytes - 4)
     for changes in (
+        rows(13, x=short),
+        rows(13, gates=zeros(12, 2)),
+        rows(13, ids=usual["ids"]),
+        rows(13, x=zeros(13, 8)[:0]),
+        rows(13, x=zeros(13, 8)[:, :4]),
         {"down": freed},
         {"down": shrunk},
         {"down": zeros(4, 8, 8, device="meta")},
