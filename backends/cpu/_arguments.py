@@ -36,7 +36,7 @@ def address_of(fw: Framework, name: str, tensor: Tensor) -> int:
     return address
 
 
-def _matmul(fw: Framework, linear: Linear, rows_dtype: str) -> int:
+def matmul_address(fw: Framework, linear: Linear, rows_dtype: str) -> int:
     """Builds the format's kernels if need be, and returns their address."""
     macros = [FORMATS[linear.format.name][0].format(dtype=fw.dtype(linear.data).upper())]
     if linear.zero is not None:
@@ -57,7 +57,7 @@ def linear_argument(
     """
     functions = library().functions
     fixed = {
-        "matmul": _matmul(fw, first, rows_dtype),
+        "matmul": matmul_address(fw, first, rows_dtype),
         "inputs": first.inputs,
         "power_of_two_scales": power_of_two_scales,
     }

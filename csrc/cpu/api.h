@@ -6,6 +6,7 @@
 typedef enum { BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, INT32, INT64, FLOAT8_E4M3FN, E8M0 } Dtype;
 typedef enum { SILU, GELU, GELU_TANH, CLAMPED_SILU, LIMITED_SILU, CAPPED_SILU, RELU2 } ActivationKind;
 typedef enum { AT_OUTPUT, AT_ACTIVATION, AT_INPUT } WeightAt;
+typedef enum { SOFTMAX, SIGMOID, SQRTSOFTPLUS } Scoring;
 typedef enum { KEEP_WEIGHTS, DIVIDE_BY_SUM_PLUS_EPS, DIVIDE_BY_CLAMPED_SUM } Renormalize;
 
 // An absent tensor has address 0. Strides are in elements, and may be zero or negative.
@@ -69,7 +70,23 @@ typedef struct {
     Linear gate_up, down;
     Activation activation;
     WeightAt weight_at;
+    Tensor addend;  // fp32 rows that the tokens' sums start from, if it is present
 } ExpertsArgs;
+
+typedef struct {
+    Tensor x, out;
+    Linear linear;
+} RouterLogitsArgs;
+
+// The tensors within `select`, `routed` and `shared` are left out. A `gate` or `shared` that is absent is all zeros.
+typedef struct {
+    Tensor x, selection_bias, replay_ids, ids, out;
+    Linear router, gate;
+    Scoring scoring;
+    int64_t top_k;
+    SelectArgs select;
+    ExpertsArgs routed, shared;
+} LayerArgs;
 
 int moe_select(const SelectArgs *args, const Team *team);
 int moe_permute(const PermuteArgs *args, const Team *team);
@@ -77,6 +94,8 @@ int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team);
 int moe_swiglu(const SwigluArgs *args, const Team *team);
 int moe_unpermute(const UnpermuteArgs *args, const Team *team);
 int moe_experts(const ExpertsArgs *args, const Team *team);
+int moe_router_logits(const RouterLogitsArgs *args, const Team *team);
+int moe_layer(const LayerArgs *args, const Team *team);
 
 // The instruction set that this build uses, and whether matmul.c can be built with PAIRS for it.
 const char *moe_instruction_set(void);

@@ -36,6 +36,7 @@ static void start_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; token++) {
         if (!e->packs_slots) pack_row(&e->args->gate_up, row_at(e->x, token), span_of(&e->args->x, e->first_token + token, 0), 1);
         memset(row_at(e->sums, token), 0, e->sums.pitch * sizeof(float));
+        if (e->args->addend.address) read_floats(row_at(e->sums, token), span_of(&e->args->addend, e->first_token + token, 0), e->hidden);
     }
 }
 

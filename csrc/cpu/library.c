@@ -19,6 +19,8 @@
 #include "swiglu.c"
 #include "grouped_gemm.c"
 #include "experts.c"
+#include "router_logits.c"
+#include "layer.c"
 
 const char *moe_instruction_set(void) { return INSTRUCTION_SET; }
 

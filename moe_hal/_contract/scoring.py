@@ -57,10 +57,14 @@ def scores_and_choice(call: RouteCall, *, finite: bool = True) -> tuple[Tensor, 
             return values, clamp(fw, fw.contiguous(fw.cast(call.choice, "float32")))
         logits = make_finite(fw, values)
         scores = _SCORE[config.scoring](fw, logits)
-        if call.bias is None and config.n_group == 1:
+        is_by_logits = call.bias is None and config.n_group == 1
+        choice = scores
+        if config.scoring != "softmax" and (call.batch_invariant or not is_by_logits):
+            choice = _scores_that_tie(fw, logits, scores, _SCORE[config.scoring])
+        # Otherwise the weights keep the framework's own bits, as a trainer's formula has them.
+        scores = choice if call.batch_invariant else scores
+        if is_by_logits:
             return scores, logits
-        # The weights keep the framework's own bits, as a trainer's formula has them.
-        choice = scores if config.scoring == "softmax" else _scores_that_tie(fw, logits, scores, _SCORE[config.scoring])
         if call.bias is not None:
             choice = clamp(fw, choice + fw.cast(call.bias, "float32").reshape([1, -1]))
         return scores, choice

@@ -215,6 +215,15 @@ def _check_isolation(block: _Block, trial: Trial) -> None:
         block.compare(trial, arguments, output)
 
 
+def _check_ties(block: _Block, trial: Trial) -> None:
+    """With a router of zeros, the logits are its bias exactly."""
+    arguments = block.arguments(32)
+    arguments["router_weight"][:], arguments["selection_bias"][:] = 0, -2
+    for logits in ([0] * 8, [1, 0, 1, 2, 1, 1, 0, 2], [np.nan, -1, np.inf, 0, np.nan, -np.inf, 3, 3]):
+        with trial.step(f"logits {logits}"):
+            block.check(trial, arguments | {"logit_bias": np.array(logits, arguments["x"].dtype)})
+
+
 def _check_batch_invariance(block: _Block, trial: Trial) -> None:
     with trial.step("a token's bits in different batches"):
         arguments = block.arguments(trial.invariance_batch(140))
@@ -257,6 +266,7 @@ _EVERY_PART = dataclasses.replace(_DEEPSEEK, has=("selection_bias", "logit_bias"
 _BEHAVIOURS: dict[str, tuple[Callable[[_Block, Trial], None], _Block]] = {
     "extreme batches": (_check_extreme_batches, _DEEPSEEK),
     "replayed ids": (_check_replay, _EVERY_PART),
+    "ties, and logits that are not finite": (_check_ties, _EVERY_PART),
     "NaN stays put": (_check_isolation, _QWEN),
     "batch invariance": (_check_batch_invariance, _EVERY_PART),
     "batch invariance, fp8_block": (_check_batch_invariance, _DEEPSEEK_FP8),

@@ -74,7 +74,7 @@ def test_padded_tiles_change_no_routing(monkeypatch):
     """The way that CUDA keeps the router batch-invariant."""
     layer, x = make_layer(NUMPY), tokens(NUMPY, 70)
     monkeypatch.setattr("moe_hal.backends.composite._tiles.platform_of", lambda tensor: mh.Platform("cuda"))
-    tiled = dataclasses.replace(layer, batch_invariant=True)
+    tiled = dataclasses.replace(layer, batch_invariant=True, backend="composite")
     assert_close(tiled(x), in_float64(layer, x))
     assert_close(tiled(x, replay_ids=layer.route(x).ids), in_float64(layer, x))
 
@@ -177,6 +177,7 @@ def test_the_demo(target, capsys):
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setenv("MOE_HAL_BACKEND", "composite")
     monkeypatch.setattr("moe_hal._dispatch.parts.add", lambda fw, routed, shared: routed)
     assert main(["demo", "--tokens", "4", "--framework", "numpy"]) == 1
     assert "OVER" in capsys.readouterr().out
