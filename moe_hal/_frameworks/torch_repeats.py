@@ -1,4 +1,4 @@
-"""Recognises the tensors of a repeated call, at any token count, in less than half the time that their signatures take."""
+"""Recognises the tensors of a repeated call, at any token count, in about half the time that their signatures take."""
 
 from __future__ import annotations
 
