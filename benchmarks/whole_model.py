@@ -4,18 +4,22 @@
     python benchmarks/whole_model.py qwen3 --device cuda     # 4 random layers of Qwen3-30B-A3B's size
     python benchmarks/whole_model.py tiny                    # the same code on a toy model, as a quick check
     python benchmarks/whole_model.py granite --accuracy      # the logits' error against fp32, instead of speed
+    python benchmarks/whole_model.py granite --memory        # `accelerate`, plain and in INT4: speed and peak memory
 
 One model serves every implementation, and they take turns within each round, so that drift reaches all alike.
+With `--memory`, each has a process of its own instead, since a process has only one peak.
 The exit status is 1 unless moe_hal is the fastest at both prefill and decode.
 """
 
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import statistics
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -23,10 +27,12 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from moe_hal.integrations.transformers import register
+from moe_hal.integrations.transformers import accelerate, register
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 IMPLEMENTATIONS = ("eager", "grouped_mm", "moe_hal")
+# The arguments of `accelerate`. None is the model as transformers loads it.
+VARIANTS = {"transformers": None, "accelerate": {}, "accelerate, int4": {"quantization": "int4"}}
 QWEN3_SIZES = {
     "qwen3": {
         "hidden_size": 2048,
@@ -57,7 +63,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", type=int, help="tokens per sequence; default: 128 on a CPU, else 4096")
     parser.add_argument("--steps", type=int, default=8, help="decode steps per round")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--accuracy", action="store_true", help="for granite: measure error instead of speed")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--memory", action="store_true", help="compare `accelerate`, plain and in INT4, with the default")
+    mode.add_argument("--accuracy", action="store_true", help="for granite: measure error instead of speed")
     args = parser.parse_args()
     if args.accuracy and args.model != "granite":
         parser.error("--accuracy needs the real model, granite")
@@ -99,6 +107,25 @@ def run_once(model: torch.nn.Module, tokens: torch.Tensor, prompt: int) -> tuple
     return prefilled - start, (now(tokens.device) - prefilled) / (tokens.shape[1] - prompt), output.logits.float()
 
 
+def median_rates(args: argparse.Namespace, runs: list[tuple[float, float, torch.Tensor]]) -> tuple[float, float]:
+    """Tokens per second at prefill and decode. The first run compiles, and is not counted."""
+    prefill, step = (statistics.median(run[part] for run in runs[1:]) for part in (0, 1))
+    return args.batch * args.prompt / prefill, args.batch / step
+
+
+def random_tokens(args: argparse.Namespace, model: torch.nn.Module) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (args.batch, args.prompt + args.steps), device=args.device)
+
+
+def memory_used(device: torch.device) -> tuple[int, int]:
+    """Bytes at the peak so far, and now. On the CPU they are the process's resident set, with mapped files."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device), torch.accelerator.memory_allocated(device)
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    peak, current = (int(status[key].split()[0]) * 1024 for key in ("VmHWM", "VmRSS"))
+    return peak, current
+
+
 def describe(args: argparse.Namespace, model: torch.nn.Module) -> str:
     on_cuda = args.device.type == "cuda"
     hardware = (
@@ -130,19 +157,48 @@ def compare_accuracy(model: torch.nn.Module) -> int:
     return 0 if errors["moe_hal"] <= errors["eager"] else 1
 
 
+@torch.no_grad()
+def measure_alone(args: argparse.Namespace, options: dict[str, str] | None) -> tuple[str, list[float]]:
+    """The set-up's description, and a row of `compare_memory`."""
+    torch.manual_seed(0)
+    model = build_model(args)
+    start = now(args.device)
+    if options is not None:
+        accelerate(model, **options)
+    seconds, tokens = now(args.device) - start, random_tokens(args, model)
+    rates = median_rates(args, [run_once(model, tokens, args.prompt) for _ in range(1 + args.rounds)])
+    sizes = model.get_memory_footprint(), *memory_used(args.device)
+    return describe(args, model), [*rates, *(size / 1e9 for size in sizes), seconds]
+
+
+def compare_memory(args: argparse.Namespace) -> int:
+    rows = {}
+    for name, options in VARIANTS.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            description, rows[name] = pool.submit(measure_alone, args, options).result()
+    columns = "prefill tok/s", "decode tok/s", "weights GB", "peak GB", "at the end GB", "switch s"
+    print(description, f"{'':<18}" + "".join(f"{column:>15}" for column in columns), sep="\n")
+    for name, row in rows.items():
+        print(f"{name:<18}" + "".join(f"{value:>15.2f}" for value in row))
+    default = rows.pop("transformers")
+    return 0 if all(row[part] >= default[part] for row in rows.values() for part in (0, 1)) else 1
+
+
 def main() -> int:
     args = parse_arguments()
+    if args.memory:
+        return compare_memory(args)
     register()
     torch.manual_seed(0)
     model = build_model(args)
     torch.set_grad_enabled(False)
     if args.accuracy:
         return compare_accuracy(model)
-    tokens = torch.randint(model.config.vocab_size, (args.batch, args.prompt + args.steps), device=args.device)
+    tokens = random_tokens(args, model)
     print(describe(args, model), flush=True)
 
     runs = defaultdict(list)
-    for _ in range(1 + args.rounds):  # the first compiles, and is not counted
+    for _ in range(1 + args.rounds):
         for name in IMPLEMENTATIONS:
             model.set_experts_implementation(name)
             runs[name].append(run_once(model, tokens, args.prompt))
@@ -150,8 +206,7 @@ def main() -> int:
     print(f"{'experts':<12}{'prefill tok/s':>15}{'decode tok/s':>15}{'logits vs eager':>18}")
     rates, eager_logits = {}, runs["eager"][-1][2]
     for name, results in runs.items():
-        prefill, step = (statistics.median(result[part] for result in results[1:]) for part in (0, 1))
-        rates[name] = (args.batch * args.prompt / prefill, args.batch / step)
+        rates[name] = median_rates(args, results)
         difference = float((results[-1][2] - eager_logits).norm() / eager_logits.norm())
         print(f"{name:<12}{rates[name][0]:>15.1f}{rates[name][1]:>15.1f}{difference:>18.1e}")
     return 0 if all(rates["moe_hal"][part] == max(rate[part] for rate in rates.values()) for part in (0, 1)) else 1

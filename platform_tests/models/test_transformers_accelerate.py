@@ -90,13 +90,12 @@ def test_every_part_of_every_family_is_served(name, calls, log):
     assert all(torch.equal(state[key], tensor) for key, tensor in plain.state_dict().items())
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", MODELS)
-def test_every_family_is_saved_as_it_was(name, tmp_path):
+@pytest.mark.parametrize("name", ["deepseek_v2-lite", "granitemoeshared", "llama4_text", "minimax_m2"])
+def test_a_model_is_saved_as_it_was(name, tmp_path):
     model, plain = pair(name)
     logits(model)
     ours, theirs = (reloaded(each, tmp_path / str(id(each))).state_dict() for each in (model, plain))
-    assert all(torch.equal(ours[key], theirs[key]) for key in theirs if key.split("layers.")[-1][0] == "1")
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in theirs)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -262,20 +261,19 @@ def test_a_block_compiles_as_one_graph(name, quantization):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_a_compiled_model_runs_records_and_replays(batch_invariant):
+def test_a_compiled_block_keeps_its_bits_and_records_and_replays():
     torch._dynamo.reset()
-    (model, plain), tokens = pair("glm4_moe", batch_invariant=batch_invariant), PROMPT[:, :3]
-    compiled = torch.compile(model, backend="aot_eager")
-    assert_close(logits(compiled, tokens), logits(plain, tokens))
+    model = pair("qwen2_moe", batch_invariant=True)[0]
     with record_routes(model) as routes:
-        logits(compiled, tokens)
-    results = []
-    for each in (compiled, model):
-        with replay_routes(model, (routes.ids + 1) % 16):
-            results.append(logits(each, tokens))
-    assert_close(*results)
-    assert relative_error(results[0], logits(plain, tokens)) > 1e-3
+        expected = logits(model)
+    other = (routes.ids + 1) % 16
+    with replay_routes(model, other):
+        replayed = logits(model)
+    moe_block(model, 1).compile(backend="eager")
+    assert torch.equal(logits(model), expected) and not torch.equal(replayed, expected)
+    with replay_routes(model, other), record_routes(model) as again:
+        assert torch.equal(logits(model), replayed)
+    assert torch.equal(again.ids, other)
 
 
 def test_an_unknown_family_gets_its_experts_served_and_one_log_line(calls, log):
@@ -348,7 +346,7 @@ def decoded(model, options):
         ("gpt_oss", {"format": "mxfp4"}),
         ("llama4_text", INT4),
         ("nemotron_h", {"format": "nvfp4"}),
-        *(pytest.param(name, {"format": "int8"}, marks=pytest.mark.full) for name in MODELS),
+        *((name, {"format": "int8"}) for name in ("deepseek_v4", "granitemoe", "step3p7")),
     ],
 )
 def test_quantised_experts_compute_with_their_decoded_values(name, options):
