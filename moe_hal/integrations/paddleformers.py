@@ -22,16 +22,22 @@ __all__ = ["accelerate"]
 
 _LOG = logging.getLogger("moe_hal")
 _QWEN3, _GLM4 = "Qwen3MoeSparseMoeBlock", "Glm4MoeMoE"
+_ROUTER, _MLPS, _STACKS = "Glm4MoeTopkRouter", ("Qwen3MoeMLP", "MLP"), ("Qwen3MoeExperts", "GLm4MoeNaiveMoe")
 _KIND_OF_ACT = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _FLOATS = (paddle.bfloat16, paddle.float16, paddle.float32)
 
 
+def _plain(part: Any, name: str, *kinds: str) -> Any:
+    """A part whose tensors tell all that it does. An adapter or a hook would be passed over."""
+    if type(part).__name__ not in kinds:
+        raise UnsupportedError(f"its {name} is a {type(part).__name__}; expected a {' or a '.join(kinds)}")
+    if part._forward_pre_hooks or part._forward_post_hooks or "forward" in vars(part):
+        raise UnsupportedError(f"its {name} has a hook, or something has replaced its forward")
+    return part
+
+
 def _linear(owner: Any, name: str) -> Any:
-    """A sublayer whose weight and bias tell all that it does."""
-    linear = owner._sub_layers.get(name)
-    if type(linear) is not paddle.nn.Linear or linear._forward_pre_hooks or linear._forward_post_hooks:
-        raise UnsupportedError(f"its {name} is a {type(linear).__name__}, or has hooks; expected a plain Linear")
-    return linear
+    return _plain(owner._sub_layers.get(name), name, "Linear")
 
 
 def _activation(config: Any, is_mlp: bool) -> str:
@@ -73,7 +79,7 @@ class _Mlps:
         self._stacks = {field: _Stack() for field in ("gate_up", "gate_up_bias", "down", "down_bias")}
 
     def __call__(self, mlps: Sequence[Any]) -> ExpertWeights:
-        tensors = {}
+        tensors, mlps = {}, [_plain(mlp, "expert", *_MLPS) for mlp in mlps]
         for field, name in (("gate_up", "up_gate_proj"), ("down", "down_proj")):
             held = [_linear(mlp, name)._parameters for mlp in mlps]
             tensors[field] = self._stacks[field]([each["weight"] for each in held])
@@ -101,8 +107,9 @@ class _Forward:
     def tensors(self) -> tuple[Tensor, ExpertWeights, ExpertWeights | None]:
         """The router's weight [E,H], the routed experts and the shared one."""
         block, held = self._block, self._block.experts
-        router = block.gate.weight if self._is_glm else _linear(block, "gate").weight.t()
+        router = _plain(block.gate, "gate", _ROUTER).weight if self._is_glm else _linear(block, "gate").weight.t()
         if self._listed is None:
+            _plain(held, "experts", *_STACKS)
             routed = hold_weights(held.gate_up_proj, held.down_proj, layout="in_out", activation=self._activation)
         else:
             routed = self._listed(list(held))

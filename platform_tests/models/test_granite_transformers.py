@@ -7,7 +7,7 @@ import pytest
 from tiny_models import torch, transformers
 
 import moe_hal as mh
-from moe_hal.integrations.transformers import register
+from moe_hal.integrations.transformers import accelerate, register
 from moe_hal.testing import assert_close, relative_error, targets
 
 pytestmark = pytest.mark.download
@@ -72,4 +72,7 @@ def test_whole_model(model):
     exact = run("eager", logits)
     print(f"bf16 logits from fp32's: ours {relative_error(ours, exact):.3e}, eager {relative_error(eager, exact):.3e}")
     assert relative_error(ours, exact) <= relative_error(eager, exact)
-    assert run("moe_hal", generate) == run("eager", generate)
+    expected = run("eager", generate)
+    assert run("moe_hal", generate) == expected
+    accelerate(model)
+    assert generate() == expected

@@ -1,10 +1,13 @@
 """`accelerate` on small random models, against the same models as transformers runs them."""
 
 import copy
+import ctypes
 import gc
 import io
 import logging
+import mmap
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from tiny_models import HIDDEN, MODELS, layers_of, moe_block, run_block, run_layer, tiny_model, torch, transformers
@@ -366,6 +369,25 @@ def test_quantising_frees_the_floats_at_once():
     finally:
         gc.enable()
     assert before - model.get_memory_footprint() == size * (16 - 4.25) / 16
+
+
+def test_quantising_gives_back_the_pages_of_a_mapped_checkpoint(tmp_path, monkeypatch):
+    plain, madvise, ends = tiny_model("granitemoe"), ctypes.CDLL(None).madvise, []
+    model = reloaded(plain, tmp_path)
+    stacks = {key: tensor for key, tensor in model.named_parameters() if ".experts." in key}
+    for each in (model, plain):  # a page that differs from the file must survive
+        moe_block(each, 0).experts.down_proj.data.add_(1)
+
+    def spy(start, length, advice):
+        assert start.value % mmap.PAGESIZE == 0
+        ends.append(start.value + length.value)
+        madvise(start, length, advice)
+
+    libc = SimpleNamespace(CDLL=lambda _: SimpleNamespace(madvise=spy))
+    monkeypatch.setattr(integration._experts, "ctypes", SimpleNamespace(**vars(ctypes) | vars(libc)))
+    accelerate(model, quantization="int8")
+    assert ends == [stack.data_ptr() + stack.nbytes for stack in stacks.values()]
+    assert all(torch.equal(stack, plain.get_parameter(key)) for key, stack in stacks.items())
 
 
 @pytest.mark.parametrize("quantization", ["fp8_block", INT4], ids=["fp8_block", "int4"])

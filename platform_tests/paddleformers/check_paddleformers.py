@@ -192,6 +192,21 @@ def test_an_adapter_that_is_added_later_is_refused():
         logits(model)
 
 
+@pytest.mark.parametrize("part", ["gate", "experts"])
+def test_a_hook_on_a_part_is_not_passed_over(form, part, calls, caplog):
+    def hooked(model):
+        for decoder in model.model.layers:
+            if (layer := getattr(decoder.mlp, part, None)) is not None:
+                layer = layer[0] if isinstance(layer, paddle.nn.LayerList) else layer
+                layer.register_forward_pre_hook(lambda *_: None)
+        return model
+
+    logits(accelerate(hooked(tiny_model(*form))))
+    assert not calls and "has a hook" in caplog.text
+    with pytest.raises(mh.UnsupportedError, match="has a hook"):
+        logits(hooked(accelerate(tiny_model(*form))))
+
+
 def test_training_is_refused(form):
     with pytest.raises(RuntimeError, match="needs a gradient"):
         accelerate(tiny_model(*form))(PROMPT)

@@ -82,7 +82,7 @@ def _block_part(
     if not router.batch_invariant:
         is_whole = experts.is_fused and joins_like_layer(block, config, router.module, shared and shared.module)
         return WholeBlock(block, config, router, experts, shared) if is_whole else None
-    # `layer` rounds a shared expert's sum differently, so with it a hook or a compiler would change a token's bits.
+    # `layer` rounds a shared expert's sum differently, so with it a hook on a part would change a token's bits.
     if "shared_expert_gate" not in dense:
         return None
     has_its_names = {"gate", "shared_expert"} <= block._modules.keys()

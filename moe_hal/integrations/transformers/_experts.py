@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import dataclasses
+import mmap
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +21,7 @@ from moe_hal.rl import update_weights
 
 UNSAVABLE = "transformers cannot load the experts that moe_hal has quantised; save the model before quantising it"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_MADV_PAGEOUT = 21  # Linux's
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -59,7 +63,21 @@ class Experts(Forward):
         return dataclasses.replace(weights, **tensors).quantize(**options)
 
     def quantize(self, options: Mapping[str, Any]) -> None:
-        self.quantized = _Quantized(self.module, self.weights().layout, self.quantized_copy(options))
+        floats = self.weights()
+        self.quantized = _Quantized(self.module, floats.layout, self.quantized_copy(options))
+        for stack in (floats.gate_up, floats.down):
+            _page_out(stack)
+
+
+def _page_out(tensor: Tensor) -> None:
+    """Give back the memory of a tensor that maps a checkpoint's file. Its values stay, for anyone who still holds it.
+
+    Freeing the tensor would not do, because the model's other tensors keep the whole mapping alive.
+    """
+    if sys.platform == "linux" and tensor.is_cpu and not tensor.untyped_storage().resizable():
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        ctypes.CDLL(None).madvise(start, length, _MADV_PAGEOUT)
 
 
 def experts_for(module: Any, batch_invariant: bool) -> Experts:
