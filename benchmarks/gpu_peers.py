@@ -72,7 +72,7 @@ def _swiglu_kernel(source, target, width, BLOCK: tl.constexpr):
     tl.store(target + row * width + columns, gate * tl.sigmoid(gate) * up, columns < width)
 
 
-def _swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor) -> Tensor:
     """Stands in for vLLM's activation kernel, whose library is too large to stage."""
     rows, width = x.shape[0], x.shape[1] // 2
     out, block = x.new_empty(rows, width), min(1024, triton.next_power_of_2(width))
@@ -104,7 +104,7 @@ def vllm_experts(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down:
         return c
 
     out = torch.empty_like(x)
-    vllm_ops().moe_sum(gemm(_swiglu(gemm(x, gate_up, top_k, False)), down, 1, True).view(tokens, top_k, -1), out)
+    vllm_ops().moe_sum(gemm(swiglu(gemm(x, gate_up, top_k, False)), down, 1, True).view(tokens, top_k, -1), out)
     return out
 
 
@@ -115,7 +115,7 @@ def grouped_mm_experts(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor,
     slots, row_of = torch.arange(count, dtype=torch.int32, device="cuda").view_as(ids), torch.empty_like(ids)
     vllm_ops().moe_permute(x, ids, slots, None, experts, experts, top_k, rows, offsets, row_of, ids.new_empty(count))
     ends = offsets[1:].int()
-    rows = torch._grouped_mm(_swiglu(torch._grouped_mm(rows, gate_up.mT, ends)), down.mT, ends)
+    rows = torch._grouped_mm(swiglu(torch._grouped_mm(rows, gate_up.mT, ends)), down.mT, ends)
     out = torch.empty_like(x)
     vllm_ops().moe_unpermute(rows, weights, row_of, None, top_k, out)
     return out

@@ -39,6 +39,19 @@ def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
     return statistics.median(times[1:]) / len(calls)
 
 
+def host_seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """For each call, with no wait for the GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def host_us(call: Callable[[], object], rounds: int = 15) -> float:
+    return statistics.median(host_seconds(call, 40) for _ in range(rounds)) * 1e6
+
+
 def settle() -> None:
     """After a change of model. The first timings after gigabytes are freed can otherwise be a fifth too long."""
     torch.cuda.synchronize()

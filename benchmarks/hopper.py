@@ -18,7 +18,6 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,13 +26,14 @@ from unittest import mock
 import gpu_peers
 import torch
 import triton
-from gpu_timing import ceilings, graph_us, settle
+from gpu_timing import ceilings, graph_us, host_seconds, host_us, settle
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from gpu_cases import TOKENS, Batch, Row, floor_us, make_batches, make_weights, ours_us
 from gpu_formats import activation_rows, format_rows, masked_rows, scoring_rows
+from gpu_layers import layer_rows
 
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
@@ -116,19 +116,6 @@ def router_rows() -> Iterator[Row]:
             yield {"model": name, "tokens": tokens, "vllm": graph_us([vllm] * 20), "ours": graph_us([ours] * 20)}
 
 
-def host_seconds(call: Callable[[], object], repeats: int = 1) -> float:
-    """For each call, with no wait for the GPU."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
-
-
-def host_us(call: Callable[[], object]) -> float:
-    return statistics.median(host_seconds(call, 40) for _ in range(15)) * 1e6
-
-
 def host_rows() -> Iterator[Row]:
     """Seconds for a shape's first call, and microseconds of host time for each later one."""
     shape, config = SHAPES["qwen3-30b"], mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True)
@@ -164,7 +151,7 @@ def new_counts() -> Row:
             mh.experts(x, mh.route(logits, config, bias=bias), w)
 
         unseen.append(host_seconds(layer))
-        repeat.append(host_seconds(layer))
+        repeat.append([host_seconds(layer) for _ in range(4)][-1])  # by when it has settled
     return {"repeat_us": round(statistics.mean(repeat) * 1e6, 1), "unseen_us": round(statistics.mean(unseen) * 1e6, 1)}
 
 
@@ -182,6 +169,7 @@ def main() -> None:
         "router": router_rows(),
         "experts": (row for name in MODELS for row in model_rows(name, limits)),
         "other": other_rows(limits),
+        "layers": layer_rows(),
         "formats": format_rows(limits),
         "activations": activation_rows(),
         "masked": masked_rows(),

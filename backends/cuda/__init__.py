@@ -6,10 +6,12 @@ from moe_hal.plugin import Backend, Evidence, Kernel, hardware_of
 
 
 def _kernels() -> list[Kernel]:
-    from moe_hal.backends._gpu.kernels import gpu_kernels
-    from moe_hal.backends.cuda import _driver, _sm80, _sm90, _sm90_gemv
+    from moe_hal.backends._gpu.kernels import experts_engines, gpu_kernels
+    from moe_hal.backends.cuda import _driver, _layer, _router, _sm80, _sm90, _sm90_gemv
 
-    return gpu_kernels(_driver.RUNTIME, [_sm90.WGMMA, _sm80.MMA], _sm90_gemv.BY_COLUMNS)
+    runtime, gemms, column_gemv = _driver.RUNTIME, [_sm90.WGMMA, _sm80.MMA], _sm90_gemv.BY_COLUMNS
+    layers = [_layer.kernel(runtime, engine) for engine in experts_engines(gemms, column_gemv)]
+    return [*gpu_kernels(runtime, gemms, column_gemv), _router.kernel(runtime), *layers]
 
 
 BACKEND = Backend(

@@ -7,6 +7,12 @@ from moe_hal._dispatch import dispatcher
 from moe_hal._frameworks import framework_named
 from moe_hal.backends.cuda import _nvrtc
 from moe_hal.plugin import KernelUnavailable
+from moe_hal.testing import targets
+
+
+@pytest.fixture
+def gpu():
+    return targets("cuda")[0]
 
 
 @pytest.fixture

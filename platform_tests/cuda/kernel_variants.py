@@ -218,6 +218,31 @@ def _mapped(tokens):
     return run
 
 
+def _logits(dtype, weight_dtype, experts, tokens):
+    return lambda fw: mh.router_logits(
+        blank(fw, dtype, tokens, 1096), blank(fw, weight_dtype, experts, 1096), backend="cuda"
+    )
+
+
+def blank_layer(fw, shape, format, shared_format=None, shared_width=None, layout="out_in"):
+    """The arguments of `layer` after `x`."""
+    shared = shape._replace(experts=1, intermediate=shared_width or shape.intermediate)
+    return {
+        "router_weight": blank(fw, "bfloat16", shape.experts, shape.hidden),
+        "config": mh.RouterConfig(shape.top_k, "sigmoid", renormalize=True),
+        "weights": blank_weights(fw, shape, format, layout),
+        "selection_bias": blank(fw, "float32", shape.experts),
+        "shared": blank_weights(fw, shared, shared_format or format, layout),
+        "shared_gate": blank(fw, "bfloat16", 1, shape.hidden),
+    }
+
+
+def _layer(tokens, *forms):
+    return lambda fw: mh.layer(
+        blank(fw, "bfloat16", tokens, SMALL.hidden), **blank_layer(fw, SMALL, *forms), backend="cuda"
+    )
+
+
 NOAUX_TC = mh.RouterConfig(8, "sigmoid", 8, 4, renormalize=True, scale=2.5)
 # Each takes a framework and calls one op. Odd widths rule out vector loads.
 OTHER_OPS = {
@@ -234,6 +259,10 @@ OTHER_OPS = {
     "sqrtsoftplus": _route("fused_scores", 256, mh.RouterConfig(6, "sqrtsoftplus", renormalize=True), bias="float32"),
     "select": _route("select", 256, NOAUX_TC, bias="float32"),
     "select-replay": _route("select", 60, mh.RouterConfig(4), replay="int32"),
+    "router_logits": _logits("bfloat16", "bfloat16", 256, 5000),
+    "router_logits-fp32": _logits("float16", "float32", 160, 300),
+    "layer-one-token-shared-apart": _layer(1, "int4_g32", "bf16"),
+    "layer-pieces": _layer(30, "bf16", "bf16", 768),
     "permute": _permute("bfloat16", 5, 64, SMALL.experts, 1),
     "permute-long-odd": _permute("float32", 5000, 7, 1024, 16),
     "grouped_gemm": _grouped_gemm("bf16", "out_in"),
@@ -252,6 +281,8 @@ OTHER_OPS = {
     "unpermute-odd": _unpermute("float32", 7, weighted=False),
 }
 HOPPER_OPS = {
+    "layer-one-token-in_out": _layer(1, "bf16", "bf16", 768, "in_out"),
+    "layer-fp8": _layer(300, "fp8", "fp8", 768),
     "masked_experts-fp8": _masked("fp8", 16),
     "masked_experts-fp8-rows": _masked("fp8", 256, fp8_x=True),
     "experts-fp8-preweighted": _preweighted(tokens=300),

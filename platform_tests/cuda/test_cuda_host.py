@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernel_variants import FORMATS, NOAUX_TC, OTHER_OPS, SMALL, blank, blank_batch, blank_weights
+from kernel_variants import FORMATS, NOAUX_TC, OTHER_OPS, SMALL, blank, blank_batch, blank_layer, blank_weights
 from stand_in_driver import StandInDriver
 
 import moe_hal as mh
@@ -125,6 +125,21 @@ def test_each_field_of_a_layers_launches_points_where_it_should(card, fw):
     assert second["gemm.input"] == first["gemm.output"] != second["gemm.output"] == combine["rows"]
     assert (combine["indices.data"], combine["out"], combine["tokens"]) == (ids.data_ptr(), y.data_ptr(), 300)
     assert len({sort[name] for name in ("schedule", "slot_of_row", "row_weights")}) == 3
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (4, 5), (30, 6), (8192, 6)])
+def test_a_layer_with_a_shared_expert_has_few_launches_and_one_scratch(card, fw, monkeypatch, tokens, launches):
+    driver, shape, made, row_allocator = card(90), Shape(64, 6, 2560, 1536), [], fw.row_allocator
+
+    def recording_allocator(columns, dtype, like):
+        return lambda rows, like: (made.append(dtype), row_allocator(columns, dtype, like)(rows, like))[1]
+
+    monkeypatch.setattr(fw, "row_allocator", recording_allocator)
+    parts = blank_layer(fw, shape, "bf16", shared_width=3072)
+    y = mh.MoELayer(**parts)(blank(fw, "bfloat16", tokens, shape.hidden))
+    assert (len(driver.launches), made) == (launches, ["bfloat16", "uint8"])
+    tensors = y, parts["router_weight"], parts["shared_gate"], parts["shared"].gate_up, parts["shared"].down
+    assert all(was_passed(driver, fw, tensor) for tensor in tensors)
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "int4_g32"])
