@@ -81,7 +81,7 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
     shape = SHAPES[name]
     w = make_weights(shape)
     in_out = mh.ExpertWeights(w.gate_up.mT.contiguous(), w.down.mT.contiguous(), layout="in_out")
-    fp16, fp8, int8 = mh.ExpertWeights(w.gate_up.half(), w.down.half()), w.quantize("fp8_block"), w.quantize("int8")
+    fp16, fp8 = mh.ExpertWeights(w.gate_up.half(), w.down.half()), w.quantize("fp8_block")
     settle()
     for tokens in TOKENS:
         batches = make_batches(shape, tokens)
@@ -89,7 +89,7 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
         row["in_out"] = ours_us(in_out, batches)
         row["fp16"] = ours_us(fp16, [(x.half(), p, ids) for x, p, ids in batches])
         row["invariant"] = ours_us(w, batches, batch_invariant=True)
-        row["fp8"], row["int8"] = ours_us(fp8, batches), ours_us(int8, batches)
+        row["fp8"] = ours_us(fp8, batches)
         if tokens == TOKENS[-1] and importlib.util.find_spec("deep_gemm"):
             projections = [(fp8.gate_up, fp8.gate_up_scale), (fp8.down, fp8.down_scale)]
             row["deepgemm_fp8"] = gpu_peers.deepgemm_fp8_us(batches[0][2], projections)

@@ -1,7 +1,7 @@
 """Writes the GPU figures of README.md and docs/benchmarks.md, and draws their chart, from benchmarks/results.
 
     python benchmarks/report.py               # from the stored runs
-    python benchmarks/report.py results.json  # first stores a run of hopper.py, in place of its card's last one
+    python benchmarks/report.py results.json  # first stores the sections that hopper.py ran, in place of its card's
 
 It needs no GPU. The chart needs matplotlib.
 """
@@ -94,17 +94,29 @@ def cases(section: str, **bounds: Any) -> Callable[[Run], list[Row]]:
     return lambda run: rows_of(run, section, **bounds)
 
 
-EXPERTS, DECODE = cases("experts"), cases("experts", most=128)
+def beside(format: str, other: str) -> Callable[[Run], list[Row]]:
+    """A format's rows, each with the time of the same case in the `other`."""
+
+    def rows(run: Run) -> list[Row]:
+        times = {(row["shape"], row["tokens"]): row["ours_us"] for row in rows_of(run, "formats", format=other)}
+        own = rows_of(run, "formats", format=format)
+        return [row | {"other_us": times.get((row["shape"], row["tokens"]))} for row in own]
+
+    return rows
+
+
+EXPERTS, DECODE, LAYERS = cases("experts"), cases("experts", most=128), cases("layers")
 SPEEDUPS = (
     Summary("bf16 `experts` over the best peer, at 1 to 8,192 tokens", EXPERTS, SPEEDUP, headline=True),
     Summary("The same at 1 token", cases("experts", most=1), SPEEDUP, headline=True),
     Summary("The same at 8,192 tokens", cases("experts", fewest=8192), SPEEDUP, headline=True),
     Summary("The same on other shapes, odd batches and skewed routing", cases("other"), SPEEDUP),
     Summary("FP8 over the best bf16 peer, up to 128 tokens", DECODE, ratio(best_peer, "fp8"), headline=True),
-    Summary("INT8 over the best bf16 peer, up to 128 tokens", DECODE, ratio(best_peer, "int8"), headline=True),
     Summary("`mxfp4` over Humming", cases("formats", format="mxfp4"), OVER_HUMMING, headline=True),
     Summary("`int4` over Humming", cases("formats", format="int4"), OVER_HUMMING, headline=True),
-    Summary("`fp8_block` over Humming", cases("formats", format="fp8_block"), OVER_HUMMING, None),
+    Summary("`int8` over Humming", cases("formats", format="int8"), OVER_HUMMING),
+    Summary("`fp8_block` over Humming", cases("formats", format="fp8_block"), OVER_HUMMING, headline=True),
+    Summary("`MoELayer` over an engine's block", LAYERS, ratio("engine", "ours"), headline=True),
     Summary("Fused noaux_tc over vLLM, up to 128 tokens", cases("router", most=128), OVER_VLLM, headline=True),
     Summary("The same from 8,192 tokens", cases("router", fewest=8192), OVER_VLLM, headline=True),
 )
@@ -115,6 +127,24 @@ COSTS = (
     Summary("Time with `batch_invariant=True` against the default", EXPERTS, ratio("invariant", "bf16"), max),
     Summary("Time against the floor, at 16 to 128 tokens", STREAMING, ratio("bf16", "floor"), max),
     Summary("The best peer's time against that floor", STREAMING, ratio(best_peer, "floor"), max),
+    Summary(
+        "Time in `int8` against its floor, at 16 to 128 tokens",
+        cases("formats", format="int8", fewest=16, most=128),
+        ratio("ours_us", "floor_us"),
+        max,
+    ),
+    *(
+        Summary(f"Time in `{format}` against `{other}`", beside(format, other), ratio("ours_us", "other_us"), max)
+        for format, other in (("nvfp4", "mxfp4"), ("fp8_channel", "fp8_block"))
+    ),
+    *(
+        Summary(f"Time with `{kind}` against `silu`", cases("activations"), ratio(kind, "silu"), max)
+        for kind in ("limited_silu", "capped_silu", "relu2")
+    ),
+    Summary("Time with `sqrtsoftplus` against `sigmoid`", cases("scorings"), ratio("sqrtsoftplus", "sigmoid"), max),
+    Summary("Time of `masked_experts` against `experts`", cases("masked"), ratio("masked_us", "experts_us"), max),
+    Summary("Time of a batch-invariant `MoELayer` against the default", LAYERS, ratio("invariant", "ours"), max),
+    Summary("Host time of `MoELayer` against one `add_`", LAYERS, ratio("host_us", "add_us"), max),
     Summary("Time of the FP8 layer against DeepGEMM's two GEMMs alone", EXPERTS, ratio("fp8", "deepgemm_fp8"), max),
     Summary(
         "Scratch memory against vLLM's",
@@ -166,7 +196,7 @@ def by_case(runs: Runs, section: str, labels: Sequence[str], columns: Mapping[st
 
 
 def host_time(runs: Runs) -> str:
-    times = [row["host_us"] for run in runs.values() for row in run["host"]]
+    times = [row["host_us"] for run in runs.values() for row in run.get("host", [])]
     text = f"Outside a CUDA graph, `route` plus `experts` cost {min(times):.0f} to {max(times):.0f} µs of host time"
     text += " for a token count that has been used before."
     for card, run in runs.items():
@@ -188,16 +218,19 @@ def setups(runs: Runs) -> str:
 def details(runs: Runs) -> str:
     case = ("model", "tokens")
     peers = {"floor": value("floor"), "best peer": best_peer, "moe_hal": value("bf16"), "speed-up": SPEEDUP}
-    narrow = {name: value(name.lower()) for name in ("bf16", "FP8", "INT8")} | {"DeepGEMM": value("deepgemm_fp8")}
+    narrow = {name: value(name.lower()) for name in ("bf16", "FP8")} | {"DeepGEMM": value("deepgemm_fp8")}
     humming = {"floor": value("floor_us"), "Humming": value("humming_us"), "moe_hal": value("ours_us")}
     router = {"vLLM": value("vllm"), "moe_hal": value("ours"), "speed-up": OVER_VLLM}
     each_call = {"each call": value("host_us"), "packing anew": value("repacking_us"), "one `add_`": value("add_us")}
     first_call = {"empty cache": value("empty_cache_s"), "full cache": value("full_cache_s")}
+    layers = {"engine": value("engine"), "moe_hal": value("ours"), "speed-up": ratio("engine", "ours")}
+    layers |= {"batch-invariant": value("invariant"), "router": value("router"), "in fp32": value("fp32_router")}
     sections = (
         ("bf16 `experts` (µs)", "experts", case, peers),
         ("Other shapes, odd batches and skewed routing (µs)", "other", (*case, "skew"), peers),
-        ("FP8 and INT8 weights (µs)", "experts", case, narrow),
+        ("Block FP8 weights (µs)", "experts", case, narrow),
         ("Formats beside Humming (µs)", "formats", ("format", "shape", "tokens"), humming | {"speed-up": OVER_HUMMING}),
+        ("Whole layers (µs)", "layers", case, layers),
         ("Fused noaux_tc (µs)", "router", case, router),
         ("Host time (µs)", "host", ("tokens",), each_call),
         ("A shape's first call (s)", "host", ("tokens",), first_call),
@@ -263,7 +296,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path, nargs="?", help="the JSON that hopper.py wrote")
     if results := parser.parse_args().results:
-        store(json.loads(results.read_text()))
+        run = json.loads(results.read_text())
+        store(stored_runs().get(card_name(run), {}) | run)
     runs = stored_runs()
     for page in PAGES:
         page.write_text(rewritten(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
