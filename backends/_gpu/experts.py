@@ -25,8 +25,9 @@ from moe_hal.backends._gpu.weights import WeightsReader, objection_to_fp8_rows
 from moe_hal.plugin import ITEM_SIZE, ExpertsCall, Kernel, Runner, Tensor
 
 
-def _map_size(call: ExpertsCall) -> int:
-    return 0 if call.expert_map is None else int(call.expert_map.shape[0])
+def _batch(call: ExpertsCall) -> Batch:
+    (tokens, top_k), map_size = call.ids.shape, 0 if call.expert_map is None else int(call.expert_map.shape[0])
+    return Batch(tokens, top_k, call.batch_invariant, map_size)
 
 
 def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -> Runner:
@@ -35,7 +36,7 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
     slots, factors = Flat(fw, call.ids), Flat(fw, call.routing_weights)
     weights = WeightsReader(fw, (up, down), weights=call.weights)
     x_is_fp8, mapping = call.x_scale is not None, Flat(fw, call.expert_map)
-    pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride, x_is_fp8, _map_size(call)))
+    pipeline = make(Problem(gpu, up, down, call.x.shape[0], top_k, source.stride, x_is_fp8, _batch(call).map_size))
     load(gpu, pipeline.functions)
     chunks = functools.lru_cache(maxsize=1024)(functools.partial(even_chunks, pipeline.scratch_bytes))
 
@@ -84,13 +85,11 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
 def kernel(runtime: Runtime, engine: ExpertsEngine) -> Kernel:
     def objection(gpu: Gpu, call: ExpertsCall) -> str | None:
         up, down = projections_of(call)
-        batch = Batch(*call.ids.shape, call.batch_invariant, _map_size(call))
-        return objection_to_fp8_rows(call, up) or engine.objection(gpu, up, down, batch)
+        return objection_to_fp8_rows(call, up) or engine.objection(gpu, up, down, _batch(call))
 
     def token_range(call: ExpertsCall) -> range:
         in_reach = side_of(most_gathered_rows(call.fw, call.x), call.x.shape[0])
-        batch = Batch(*call.ids.shape, call.batch_invariant, _map_size(call))
-        return overlap(in_reach, engine.token_range(projections_of(call)[0], batch))
+        return overlap(in_reach, engine.token_range(projections_of(call)[0], _batch(call)))
 
     prepare = functools.partial(_prepare, engine.plan)
     return gpu_kernel(runtime, "experts", engine.name, prepare, objection, token_range, engine.formats, engine.extras)

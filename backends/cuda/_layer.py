@@ -206,7 +206,7 @@ class _Plan:
 
 
 def _prefetchable_bytes(call: LayerCall) -> int:
-    fw, first = call.fw, call.shared and call.shared.gate_up
+    fw, first = call.fw, None if call.shared is None else call.shared.gate_up
     if first is None or not fw.is_contiguous(first) or fw.pointer(first) % 16:
         return 0
     return int(min(math.prod(first.shape) * ITEM_SIZE[fw.dtype(first)], _PREFETCH_BYTES))
@@ -238,5 +238,6 @@ def _prepare(engine: ExpertsEngine, gpu: Gpu, call: LayerCall) -> Runner:
 
 
 def kernel(runtime: Runtime, engine: ExpertsEngine) -> Kernel:
-    prepare, objection, token_range = (functools.partial(one, engine) for one in (_prepare, _objection, _token_range))
+    prepare, objection = functools.partial(_prepare, engine), functools.partial(_objection, engine)
+    token_range = functools.partial(_token_range, engine)
     return gpu_kernel(runtime, "layer", engine.name, prepare, objection, token_range, engine.formats)
