@@ -121,8 +121,9 @@ def _prepare(gpu: Gpu, call: RouteCall, scored: bool) -> Runner:
 
 def kernels(runtime: Runtime) -> list[Kernel]:
     fused = functools.partial(_prepare, scored=False)
+    kernel = functools.partial(gpu_kernel, runtime, "route", extras=("invariant_routing",))  # a warp sees one token
     return [
-        gpu_kernel(runtime, "route", "fused_noaux_tc", fused, functools.partial(_objection_to_fusing, noaux_tc=True)),
-        gpu_kernel(runtime, "route", "fused_scores", fused, functools.partial(_objection_to_fusing, noaux_tc=False)),
-        gpu_kernel(runtime, "route", "select", functools.partial(_prepare, scored=True), _limits),
+        kernel("fused_noaux_tc", fused, functools.partial(_objection_to_fusing, noaux_tc=True)),
+        kernel("fused_scores", fused, functools.partial(_objection_to_fusing, noaux_tc=False)),
+        kernel("select", functools.partial(_prepare, scored=True), _limits),
     ]

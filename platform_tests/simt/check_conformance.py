@@ -6,13 +6,15 @@ from emulated_cards import CARDS
 from moe_hal._dispatch import registry
 from moe_hal.testing import conformance
 
-_NOT_PORTABLE = ("wgmma", "mma")
+
+def _is_portable(kernel):
+    return kernel.name not in ("wgmma", "mma") and kernel.op != "layer"  # whose router uses NVIDIA's tensor cores
 
 
 def _runs():
     for card, (backend, _) in CARDS.items():
         for kernel in registry.backends()[backend].kernels():
-            for case in conformance.cases(kernel.op) if kernel.name not in _NOT_PORTABLE else ():
+            for case in conformance.cases(kernel.op) if _is_portable(kernel) else ():
                 if not case.large:
                     yield pytest.param(card, f"{backend}:{kernel.name}", case, id=f"{card}-{kernel.name}-{case}")
 
