@@ -1,7 +1,8 @@
-"""Tensors and stacks of matrices as the structs of api.h, in the nested form that cffi fills them from."""
+"""Tensors and stacks of matrices as the structs of api.h."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,28 +42,33 @@ def matmul_address(fw: Framework, linear: Linear, rows_dtype: str) -> int:
     macros = [FORMATS[linear.format.name][0].format(dtype=fw.dtype(linear.data).upper())]
     if linear.zero is not None:
         macros.append("ZERO_POINTS")
+    functions = library().functions
+    if rows_dtype == "bfloat16" and macros[0] in ("INT4", "FP4") and functions.moe_multiplies_bytes():
+        macros.append("FIXED_POINT")
     # bf16 holds every e4m3 number, so FP8 can use its dot products whatever the rows' dtype.
-    if (rows_dtype == "bfloat16" or linear.format.fp8_activations) and library().functions.moe_multiplies_pairs():
+    elif (rows_dtype == "bfloat16" or linear.format.fp8_activations) and functions.moe_multiplies_pairs():
         macros.append("PAIRS")
+        if macros[0].startswith(("DENSE", "FP8")) and functions.moe_multiplies_tiles():
+            macros.append("AMX")
     return int(library("matmul.c", *macros).functions.moe_matmul())
 
 
 def linear_argument(
     fw: Framework, first: Linear, attributes: tuple[str, str], rows_dtype: str, power_of_two_scales: bool
-) -> Callable[[Any], dict[str, Any]]:
+) -> Callable[[Any], Any]:
     """A function that gives api.h's Linear for a stack that differs from `first` only in its addresses.
 
     It takes the object that holds the stack. `attributes` are that object's name for the data, and its prefix
     for the other parts.
     """
-    functions = library().functions
+    ffi, functions = library()
     fixed = {
         "matmul": matmul_address(fw, first, rows_dtype),
         "inputs": first.inputs,
         "power_of_two_scales": power_of_two_scales,
     }
     fields = {"scale": FORMATS[first.format.name][1], "global_scale": "output_scale"}
-    parts = []
+    parts = {}
     for part, tensor in first.tensors().items():
         dtype, shape, strides = fw.dtype(tensor), list(tensor.shape), list(fw.strides(tensor))
         if part == "scale":
@@ -70,12 +76,12 @@ def linear_argument(
         if first.layout == "in_out":
             shape[1:], strides[1:] = shape[:0:-1], strides[:0:-1]
         attribute = attributes[0] if part == "data" else attributes[1] + part
-        parts.append((attribute, fields.get(part) or part, constant(functions, dtype), shape, strides))
+        parts[attribute] = fields.get(part) or part, constant(functions, dtype), shape, strides
 
-    def argument(holder: Any) -> dict[str, Any]:
-        filled: dict[str, Any] = fixed.copy()
-        for attribute, field, dtype, shape, strides in parts:
-            filled[field] = (address_of(fw, attribute, getattr(holder, attribute)), dtype, shape, strides)
-        return filled
+    # Filling a struct takes several times as long as copying one, and a model's layers come round again.
+    @functools.lru_cache(maxsize=256)
+    def struct(*addresses: int) -> Any:
+        tensors = {field: (address, *rest) for address, (field, *rest) in zip(addresses, parts.values(), strict=True)}
+        return ffi.new("Linear *", fixed | tensors)[0]
 
-    return argument
+    return lambda holder: struct(*[address_of(fw, attribute, getattr(holder, attribute)) for attribute in parts])

@@ -22,6 +22,10 @@ from moe_hal.plugin import KernelUnavailable, cached_build
 
 # Contraction is off so that results do not depend on how the compiler treats each copy of a loop.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fPIC", "-pthread")
+# On other machines the baseline already has every instruction that the kernels use.
+_NATIVE = dict.fromkeys(("x86_64", "amd64"), ("-march=native",)) | dict.fromkeys(
+    ("aarch64", "arm64"), ("-mcpu=native",)
+)
 _TIMEOUT_SECONDS = 600
 
 
@@ -90,8 +94,7 @@ def _command(compiler: str, extra_flags: str) -> list[str]:
         raise KernelUnavailable(f"there is no C compiler called {words[0]!r}; install GCC or Clang, or set CC to one")
     flags = shlex.split(extra_flags)
     if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
-        # Elsewhere the baseline already has every instruction that the kernels use.
-        flags = ["-march=native", *flags] if platform.machine().lower() in ("x86_64", "amd64") else flags
+        flags = [*_NATIVE.get(platform.machine().lower(), ()), *flags]
     return [*words, *_FLAGS, *flags]
 
 

@@ -58,6 +58,7 @@ INLINE Floats activate(const Activation *a, Floats gate, Floats up) {
 }
 
 // out = activate(gate, up) * factor, where `gate_up` holds `width` of each, or of up alone if there is no gate.
+// `out` may be `gate_up`.
 static void activate_row(const Activation *a, Span gate_up, int64_t width, float factor, Span out) {
     float gate[PIECE], up[PIECE], pairs[2 * PIECE];
     const float *ups = a->kind == RELU2 ? gate : up;

@@ -97,9 +97,11 @@ int moe_experts(const ExpertsArgs *args, const Team *team);
 int moe_router_logits(const RouterLogitsArgs *args, const Team *team);
 int moe_layer(const LayerArgs *args, const Team *team);
 
-// The instruction set that this build uses, and whether matmul.c can be built with PAIRS for it.
+// The instruction set that this build uses, and whether matmul.c can be built for it with PAIRS, FIXED_POINT and AMX.
 const char *moe_instruction_set(void);
 int moe_multiplies_pairs(void);
+int moe_multiplies_bytes(void);
+int moe_multiplies_tiles(void);
 
 // This alone comes from matmul.c, which is built separately for each weight format.
 uintptr_t moe_matmul(void);

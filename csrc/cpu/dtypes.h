@@ -86,15 +86,13 @@ INLINE void load_e4m3_over_256(const void *from, int vectors, Floats out[2]) {
     Words bytes = __builtin_convertvector(narrow, Words);
 #endif
     Words moved = bytes << 7, halves = moved ^ ((moved + 0x80) & 0x4000);
-    Halves parts[2];
-#if defined(USE_AVX512)  // GCC would copy these through memory
-    parts[0] = (Halves)_mm512_castsi512_si256((__m512i)halves);
-    parts[1] = (Halves)_mm512_extracti64x4_epi64((__m512i)halves, 1);
+#if defined(USE_AVX512)  // GCC would copy the halves through memory
+    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
 #else
-    memcpy(parts, &halves, sizeof halves);
+    out[0] = load_float16(&halves);
+    out[1] = load_float16((const char *)&halves + sizeof(Halves));
 #endif
-    out[0] = load_float16(&parts[0]);
-    out[1] = load_float16(&parts[1]);
 }
 
 INLINE Floats load_e4m3(const void *from) {

@@ -70,9 +70,9 @@ static void pack_slots(const void *context, int64_t begin, int64_t end) {
 static void activate_slots(const void *context, int64_t begin, int64_t end) {
     const Experts *e = context;
     for (int64_t row = begin; row < end; row++) {
-        Span gate_up = span_of_floats(row_at(e->gate_up, row)), activated = span_of_floats(row_at(e->activated, row));
-        activate_row(&e->args->activation, gate_up, e->intermediate, e->args->weight_at == AT_ACTIVATION ? e->factors[row] : 1, activated);
-        pack_row(&e->args->down, row_at(e->activated, row), activated, 1);
+        Span gate_up = span_of_floats(row_at(e->gate_up, row));
+        activate_row(&e->args->activation, gate_up, e->intermediate, e->args->weight_at == AT_ACTIVATION ? e->factors[row] : 1, gate_up);
+        pack_row(&e->args->down, row_at(e->activated, row), gate_up, 1);
     }
 }
 
@@ -108,7 +108,7 @@ int moe_experts(const ExpertsArgs *args, const Team *team) {
     const int64_t tokens = args->x.shape[0], hidden = args->x.shape[1], top_k = args->ids.shape[1];
     const int64_t experts = args->down.data.shape[0], intermediate = args->down.inputs;
     const int64_t projected = args->gate_up.data.shape[1];
-    const int64_t packed_hidden = packed_width(hidden), packed_intermediate = packed_width(intermediate);
+    const int64_t packed_hidden = packed_width(&args->gate_up), packed_intermediate = packed_width(&args->down);
     const int64_t token_bytes = (pitch_for(packed_hidden) + pitch_for(hidden)) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
     const int64_t chunk = divide_up(tokens, divide_up(tokens, CHUNK_BYTES / token_bytes));
     const int64_t slot_floats = pitch_for(projected) + pitch_for(packed_intermediate) + pitch_for(packed_hidden);

@@ -20,7 +20,7 @@ static void narrow_rows(const void *context, int64_t begin, int64_t end) {
 
 int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team) {
     const int64_t experts = args->linear.data.shape[0], rows = args->rows.shape[0];
-    const int64_t inputs = packed_width(args->linear.inputs), outputs = args->out.shape[1];
+    const int64_t inputs = packed_width(&args->linear), outputs = args->out.shape[1];
     Scratch scratch = {0};
     int64_t *offsets = allocate(&scratch, experts + 1, sizeof *offsets);
     GroupedGemm g = {.args = args, .wave = allocate_wave(&scratch, offsets, experts, rows, pitch_for(inputs) + pitch_for(outputs))};

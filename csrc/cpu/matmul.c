@@ -1,13 +1,15 @@
 // Multiplies rows by one expert's matrix, which is read in place and decoded in registers.
 //
 // It is built when a weight format is first used, so a process compiles only the formats that it has. The
-// build defines one of the macros below, and PAIRS to multiply pairs of bf16 values instead of fp32 ones.
+// build defines one of the macros below, and PAIRS to multiply pairs of bf16 values instead of fp32 ones, or
+// FIXED_POINT to multiply 4-bit weights in integers. AMX goes with PAIRS, for the formats that have no groups.
 //
 // There is a kernel for each way that the matrix can lie in memory. In both, the order of an output's sum
 // depends only on the matrix's shape, so its bits do not depend on the other rows or on the thread count.
 
 #include "common.h"
 
+#include "matmul/bytes.h"
 #include "matmul/operand.h"
 
 // Where a format's scales apply. One that serves a whole output is left to the caller.
@@ -24,6 +26,8 @@
 //   HAS_ZERO            whether `zero` holds each lane's zero point
 //   first_input(v)      the input of operand `v`'s first value; each further value is VECTORS inputs later
 // That is the order in which shifts take a vector of packed weights apart. It keeps each lane within one group.
+// With FIXED_POINT, a format has these in place of `decode` and `first_input`:
+//   offset_levels(codes) bytes of 0 to 24, each of which is a weight over LEVEL_UNIT, plus LEVEL_OFFSET
 #if defined(DENSE)
 #include "formats/dense.h"
 #elif defined(FP8)
@@ -36,12 +40,23 @@
 #include "formats/fp4.h"
 #endif
 
-enum { VECTORS = STEP / OPERAND_VALUES };
-
-#include "matmul/pack.h"
 #include "matmul/scales.h"
 #include "matmul/tile.h"
+
+// Each arithmetic packs rows in its own way, and defines `dot_step`. That adds to `sums` one step of the packed rows
+// `x` times the weights at `w`, which start at `output` and `input` of the tile.
+#if defined(FIXED_POINT)
+#include "matmul/fixed_point.h"
+#else
+#include "matmul/floating_point.h"
+#endif
+
+#if defined(AMX)
+#include "matmul/amx.h"
+#else
 #include "matmul/dot_products.h"
+#define gather NULL
+#endif
 
 #if SCALING == BY_GROUP
 static bool takes_dots(const Matrix *w) { return true; }
@@ -54,6 +69,6 @@ static void multiply(const Product *p) { (takes_dots(&p->w) ? multiply_by_dots :
 #endif
 
 uintptr_t moe_matmul(void) {
-    static const Matmul matmul = {pack, multiply, takes_dots, SCALING == BY_BLOCK};
+    static const Matmul matmul = {packed_width, pack, gather, multiply, takes_dots, SCALING == BY_BLOCK};
     return (uintptr_t)&matmul;
 }

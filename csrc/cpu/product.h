@@ -2,6 +2,8 @@
 
 enum {
     TILE_ROWS = 6,
+    GATHERED_ROWS = 16,
+    BLOCK_ROWS = 96,          // the most in a product: they stay in L2, and their arithmetic hides the weights' trip
     DOT_PANEL = 32,           // outputs that stay in L2 while every row passes over them
     OUTER_STRIP = 512,        // outputs whose sums stay in L2 while the inputs pass over them
     THIN_OUTER_STRIP = 2048,  // the same for one tile of rows
@@ -32,14 +34,13 @@ typedef struct {
     const float *const *x;
     int64_t rows;
     Rows out;
+    Rows gathered;  // what `gather` made of each GATHERED_ROWS rows, at the first of them
 } Product;
 
-// A packed row is padded with zeros to whole blocks. The scales of FP8 rows follow, one to a block.
-INLINE int64_t row_scales_start(int64_t inputs) { return round_up(inputs, FP8_BLOCK); }
-INLINE int64_t packed_width(int64_t inputs) { return row_scales_start(inputs) + divide_up(inputs, FP8_BLOCK); }
-
 typedef struct {
+    int64_t (*packed_width)(int64_t inputs);  // in floats
     void (*pack)(float *to, Span from, int64_t inputs, float factor, bool power_of_two_scales);
+    void (*gather)(float *to, const float *const *x, int64_t rows, int64_t inputs);  // for dot products, or NULL
     void (*multiply)(const Product *product);
     bool (*takes_dots)(const Matrix *w);  // and not outer products
     bool rounds_rows_to_fp8;

@@ -27,7 +27,9 @@ static Matrix matrix_of(const Linear *linear, int64_t expert) {
     };
 }
 
-// Makes `to` a row that the projection can read, of `from` times `factor`. They may be the same memory.
+static int64_t packed_width(const Linear *linear) { return matmul_of(linear)->packed_width(linear->inputs); }
+
+// Makes `to` a row that the projection can read, of `from` times `factor`.
 static void pack_row(const Linear *linear, float *to, Span from, float factor) {
     matmul_of(linear)->pack(to, from, linear->inputs, factor, linear->power_of_two_scales);
 }
@@ -77,12 +79,24 @@ static void project_units(const void *context, int64_t begin, int64_t end) {
             .x = p->x + block->first,
             .rows = block->rows,
             .out = {row_at(p->out, block->first), p->out.pitch},
+            .gathered = {row_at(p->wave->gathered, block->first), p->wave->gathered.pitch},
         };
         matmul_of(p->linear)->multiply(&product);
         // Whole vectors are read from these rows, and stale memory there could be slow subnormals.
         if (product.end == shape.outputs)
             for (int64_t row = 0; row < block->rows; row++) memset(row_at(product.out, row) + product.end, 0, sizeof(Floats));
         scale_and_add_bias(p, block, product.begin, product.end);
+    }
+}
+
+enum { GATHERS_PER_BLOCK = BLOCK_ROWS / GATHERED_ROWS };
+
+static void gather_rows(const void *context, int64_t begin, int64_t end) {
+    const Projection *p = context;
+    for (int64_t i = begin; i < end; i++) {
+        const Block *block = &p->wave->blocks[i / GATHERS_PER_BLOCK];
+        const int64_t first = block->first + i % GATHERS_PER_BLOCK * GATHERED_ROWS, left = block->first + block->rows - first;
+        if (left > 0) matmul_of(p->linear)->gather(row_at(p->wave->gathered, first), p->x + first, least(left, GATHERED_ROWS), p->linear->inputs);
     }
 }
 
@@ -93,6 +107,8 @@ static void project(const Team *team, const Projection *p) {
         // A unit's width is the length of its runs of memory, so it is as wide as keeps every thread busy.
         width = p->wave->rows <= TILE_ROWS * p->wave->count ? THIN_OUTER_STRIP : OUTER_STRIP;
         while (width > 128 && p->wave->count * divide_up(shape.outputs, width) < 4 * team->threads) width /= 2;
+    } else if (matmul_of(p->linear)->gather && p->wave->rows > p->wave->count) {
+        parallel_for(team, p->wave->count * GATHERS_PER_BLOCK, 4 * shape.inputs, gather_rows, p);
     }
     int64_t count = p->wave->count * divide_up(shape.outputs, width);
     parallel_for(team, count, least(width, shape.outputs) * shape.inputs, project_units, &(Units){p, width});

@@ -9,6 +9,11 @@
 #if defined(__AVX512BF16__) && defined(__AVX512VBMI__)
 #define USE_AVX512_BF16
 #define INSTRUCTION_SET "avx512_bf16"
+#if defined(__AMX_TILE__) && defined(__AMX_BF16__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#define USE_AMX
+#endif
 #else
 #define INSTRUCTION_SET "avx512"
 #endif
@@ -21,7 +26,12 @@ enum { LANES = 8, REGISTERS = 16 };
 #elif defined(__aarch64__) && defined(__ARM_NEON)
 #include <arm_neon.h>
 #define USE_NEON
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__ARM_FEATURE_DOTPROD)
+#define USE_NEON_BF16
+#define INSTRUCTION_SET "neon_bf16"
+#else
 #define INSTRUCTION_SET "neon"
+#endif
 enum { LANES = 4, REGISTERS = 32 };
 #else
 #define INSTRUCTION_SET "portable"
@@ -78,12 +88,14 @@ INLINE Floats load(const void *from) {
 
 INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
-// Lane i is table[index[i]]. The table has at least eight entries, and no index is above 7.
+// Lane i is table[index[i]]. The table has LANES entries.
 INLINE Floats look_up(const float *table, Ints index) {
 #if defined(USE_AVX512)
-    return _mm512_permutexvar_ps((__m512i)index, _mm512_castps256_ps512(_mm256_loadu_ps(table)));
+    return _mm512_permutexvar_ps((__m512i)index, load(table));
 #elif defined(USE_AVX2)
     return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
+#elif defined(USE_NEON)
+    return (Floats)vqtbl1q_u8((Bytes)load(table), (Bytes)(index * 0x04040404 + 0x03020100));
 #else
     return (Floats){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 #endif

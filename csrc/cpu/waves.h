@@ -2,8 +2,7 @@
 // any batch size. A wave is a list of blocks, each holding rows of one expert.
 
 enum {
-    BLOCK_ROWS = 96,          // few enough to stay in L2, and enough that arithmetic hides the weights' trip
-    WAVE_BYTES = 4 << 20,     // the scratch that a wave aims for
+    WAVE_BYTES = 4 << 20,  // the scratch that a wave aims for
     WAVE_BYTES_MOST = 64 << 20,
 };
 
@@ -15,6 +14,7 @@ typedef struct {
     const int64_t *offsets;  // [experts + 1], ascending
     int64_t experts, capacity;
     Block *blocks;
+    Rows gathered;  // room for a copy of a projection's rows in bf16, which only some kernels touch
     int64_t count, first, rows, expert;  // the present wave: its blocks, its rows, and the expert it ended in
 } Wave;
 
@@ -23,7 +23,7 @@ static Wave allocate_wave(Scratch *scratch, const int64_t *offsets, int64_t expe
     int64_t bytes = floats * sizeof(float);
     int64_t capacity = least(most(WAVE_BYTES / bytes, BLOCK_ROWS), WAVE_BYTES_MOST / bytes);
     capacity = most(1, least(capacity, rows));
-    return (Wave){.offsets = offsets, .experts = experts, .capacity = capacity, .blocks = allocate(scratch, capacity, sizeof(Block))};
+    return (Wave){offsets, experts, capacity, allocate(scratch, capacity, sizeof(Block)), allocate_rows(scratch, capacity, floats / 2)};
 }
 
 static void rewind_waves(Wave *wave) {

@@ -3,7 +3,7 @@
 #define SCALING BY_BLOCK
 enum { BITS = 8, STEP = 8 * LANES };
 
-#if defined(PAIRS)
+#if defined(PAIRS) && defined(USE_AVX512)
 
 static const float DECODED_SCALE = 1;
 
@@ -35,8 +35,8 @@ static const float DECODED_SCALE = 256;
 
 INLINE Operand decode(const char *at, int v, Floats zero) {
     Floats both[2];
-    load_e4m3_over_256(at + v / 2 * 2 * LANES, 2, both);
-    return (Operand)both[v % 2];
+    load_e4m3_over_256(at + v * LANE_VALUES / 2 * 2 * LANES, 2, both);
+    return to_operand(both + v * LANE_VALUES % 2);
 }
 
 #endif

@@ -29,12 +29,10 @@ INLINE Operand levels_of(const char *at, int v) {
 
 // These can look up only bytes, and only within each 16 of them. So the two bytes of each bf16 are found separately.
 #if defined(USE_AVX2)
-INLINE Bytes shuffle(Bytes table, Bytes index) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 INLINE Bits zip(Bytes a, Bytes b, int half) {
     return (Bits)(half ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
 }
 #else
-INLINE Bytes shuffle(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
 INLINE Bits zip(Bytes a, Bytes b, int half) { return (Bits)(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b)); }
 #endif
 

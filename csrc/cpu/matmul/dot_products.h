@@ -18,38 +18,20 @@ typedef struct {
     Tile tile;
     int64_t begin, end;  // outputs, counted from the panel's first
     int64_t last;        // the input at which the last step starts
+    bool adds;           // to what `out` holds
     Lookahead ahead;
 } DotTile;
+
+enum { WIDEST = 4 };
 
 // The outputs that a tile sums at once. That has no effect on any sum's order.
 INLINE int dot_width(int rows) {
     // A few rows of bf16 pairs wait for memory whatever the width, and one output at a time is read as one stream.
-    if (SCALING == UNSCALED) return ONE_STREAM && LANE_VALUES == 2 && BITS == 16 && rows <= 4 ? 1 : TILE_WIDTH;
+    if (SCALING == UNSCALED && ONE_STREAM && LANE_VALUES == 2 && BITS == 16 && rows <= 4) return 1;
+    if (rows == 1) return WIDEST;  // which gives enough sums to hide a multiply's latency
+    if (SCALING == UNSCALED) return TILE_WIDTH;
     // Partial sums need registers too.
     return rows <= 2 && bytes_of(STEP) <= CACHE_LINE ? TILE_WIDTH : TILE_WIDTH / 2;
-}
-
-// Adds the step that starts at `k` in the packed rows, and at `input` in the weights of the outputs at `w`.
-INLINE void dot_step(const Tile *tile, int rows, const char *const x[], const char *w, int64_t output, int64_t k, int64_t input,
-                     Floats sums[][4]) {
-    const int width = dot_width(rows);
-    w += bytes_of(input);
-    Floats partial[TILE_ROWS][4];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int c = 0; c < width; c++) partial[r][c] = SCALING == UNSCALED ? sums[r][c] : splat(0);
-    Floats zero[4];
-    UNROLL for (int c = 0; c < width; c++) zero[c] = zero_of(&tile->scales, output + c, input);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        Operand weights[4];
-        UNROLL for (int c = 0; c < width; c++) weights[c] = decode(w + c * tile->pitch, v, zero[c]);
-        UNROLL for (int r = 0; r < rows; r++) {
-            Operand inputs = load_operand(x[r] + (k + v * OPERAND_VALUES) * VALUE_BYTES);
-            UNROLL for (int c = 0; c < width; c++) partial[r][c] = accumulate(inputs, weights[c], partial[r][c]);
-        }
-    }
-    UNROLL for (int c = 0; c < width; c++)
-        UNROLL for (int r = 0; r < rows; r++)
-            sums[r][c] = SCALING == UNSCALED ? partial[r][c] : multiply_add(partial[r][c], scale_of(&tile->scales, r, output + c, input), sums[r][c]);
 }
 
 INLINE void dot_tile(const DotTile *t, int rows) {
@@ -57,7 +39,7 @@ INLINE void dot_tile(const DotTile *t, int rows) {
     const int width = dot_width(rows);
     const int64_t depth = tile->depth, last = t->last;
     const char *x[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) x[r] = inputs_of(tile, r);
+    UNROLL for (int r = 0; r < rows; r++) x[r] = (const char *)tile->x[r] + packed_bytes(tile->first);
     const int64_t apart = t->ahead.apart, per_step = t->ahead.per_step;
     for (int64_t output = t->begin; output < t->end; output += width) {
         Floats sums[TILE_ROWS][4];
@@ -65,10 +47,13 @@ INLINE void dot_tile(const DotTile *t, int rows) {
             UNROLL for (int c = 0; c < 4; c++) sums[r][c] = splat(0);
         const char *w = tile->w + (output - t->begin) * tile->pitch;
         uintptr_t ahead = t->ahead.at + output * t->ahead.per_output;
-        for (int64_t k = 0; k < depth; k += STEP, ahead += per_step) {
+        for (int64_t k = 0, packed = 0; k < depth; k += STEP, packed += packed_bytes(STEP), ahead += per_step) {
             UNROLL for (int c = 0; c < width; c++)
                 UNROLL for (int line = 0; line < bytes_of(STEP); line += CACHE_LINE) prefetch(ahead + c * apart + line, rows);
-            dot_step(tile, rows, x, w, output, k, SCALING == BY_GROUP ? least(k, last) : k, sums);
+            const int64_t input = SCALING == BY_GROUP ? least(k, last) : k;
+            const char *steps[TILE_ROWS];
+            UNROLL for (int r = 0; r < rows; r++) steps[r] = x[r] + packed;
+            dot_step(tile, rows, width, steps, w + bytes_of(input), output, input, sums);
         }
 
         // Four vectors are summed at once, so a narrow tile takes several rows together.
@@ -80,7 +65,7 @@ INLINE void dot_tile(const DotTile *t, int rows) {
                 if (r + i / width == rows) break;
                 float *out = row_at(tile->out, r + i / width) + output;
                 Four total = {0};
-                if (tile->first) memcpy(&total, out, width * sizeof(float));
+                if (t->adds) memcpy(&total, out, width * sizeof(float));
                 total += (Four){totals[i], totals[(i + 1) % 4], totals[(i + 2) % 4], totals[(i + 3) % 4]};
                 memcpy(out, &total, width * sizeof(float));
             }
@@ -107,7 +92,7 @@ static void prefetch_groups(const Matrix *w, const Grid *g, int64_t output, int6
 // One tile of rows by one panel of outputs, `depth` inputs deep.
 static void multiply_extent(DotTile *t, const Matrix *w, const Extent *e) {
     Tile *tile = &t->tile;
-    char spare[TILE_WIDTH * DOT_DEPTH * BITS / 8];
+    char spare[WIDEST * DOT_DEPTH * BITS / 8];
     tile->x = e->x;
     tile->first = e->first;
     tile->depth = round_up(e->depth, STEP);
@@ -117,9 +102,9 @@ static void multiply_extent(DotTile *t, const Matrix *w, const Extent *e) {
     const bool in_place = w->data.input_step == ELEMENT_BYTES && e->depth == length;
     for (t->begin = 0; t->begin < e->end - e->begin; t->begin = t->end) {
         // Whole tiles go first, so that only a ragged one is copied.
-        const int64_t left = e->end - e->begin - t->begin, room = in_place ? left : TILE_WIDTH * DOT_DEPTH / tile->depth;
-        const int64_t count = left < TILE_WIDTH ? left : least(left, room) / TILE_WIDTH * TILE_WIDTH;
-        t->end = t->begin + round_up(count, TILE_WIDTH);
+        const int64_t left = e->end - e->begin - t->begin, room = in_place ? left : WIDEST * DOT_DEPTH / tile->depth;
+        const int64_t count = left < WIDEST ? left : least(left, room) / WIDEST * WIDEST;
+        t->end = t->begin + round_up(count, WIDEST);
         aim(tile, spare, weight_at(w, e->begin + t->begin, e->first), w->data.input_step, w->data.output_step, count, e->depth,
             t->end - t->begin, length);
         DOT_TILES[e->rows](t);
@@ -142,7 +127,7 @@ INLINE Lookahead look_ahead(const char *next, int64_t pitch, bool abutting, int6
     return (Lookahead){(uintptr_t)next + start, panel / width * pitch, ((int)bytes_of(STEP) + tiles - 1) / tiles, pitch / width};
 }
 
-static void multiply_by_dots(const Product *p) {
+static void multiply_panels(const Product *p, bool adds) {
     const Matrix *w = &p->w;
     const int64_t tiles = divide_up(p->rows, TILE_ROWS), panel = tiles == 1 ? thin_panel(w) : DOT_PANEL;
     const bool abutting = w->data.output_step == bytes_of(w->inputs);
@@ -162,9 +147,21 @@ static void multiply_by_dots(const Product *p) {
             t.tile.out = (Rows){row_at(p->out, row) + e.begin, p->out.pitch};
             for (e.first = 0; e.first < w->inputs; e.first += e.depth) {
                 e.depth = extent_depth(w->inputs, w->inputs - e.first);
+                t.adds = adds || e.first;
                 t.ahead = look_ahead(weight_at(next, next_output, 0), w->data.output_step, abutting, panel, &e, index, tiles);
                 multiply_extent(&t, w, &e);
             }
         }
+    }
+}
+
+static void multiply_by_dots(const Product *p) {
+    multiply_panels(p, false);
+    for (int64_t row = 0; row < p->rows;) {
+        // Neighbours that have remainders share a tile.
+        const float *x[TILE_ROWS];
+        Product rest = {p->w, p->begin, p->end, NULL, x, 0, {row_at(p->out, row), p->out.pitch}};
+        while (rest.rows < TILE_ROWS && row < p->rows && (x[rest.rows] = remainder_of(p->x[row++], p->w.inputs))) rest.rows++;
+        if (rest.rows) multiply_panels(&rest, true);
     }
 }

@@ -12,7 +12,15 @@ INLINE Operand broadcast_lane(const void *from) {
     return lane + (Operand){0};
 }
 
-#if defined(PAIRS)
+#if defined(PAIRS) && defined(USE_NEON)
+
+enum { LANE_VALUES = 2 };
+
+INLINE Floats accumulate(Operand a, Operand b, Floats sum) { return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b)); }
+INLINE Operand to_operand(const Floats values[2]) { return vreinterpretq_u32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(values[0]), values[1])); }
+INLINE Operand interleave(Operand a, Operand b, int half) { return (Operand)(half ? vzip2q_u16((Words)a, (Words)b) : vzip1q_u16((Words)a, (Words)b)); }
+
+#elif defined(PAIRS)
 
 enum { LANE_VALUES = 2 };
 

@@ -37,7 +37,7 @@ INLINE void outer_tile(OuterTile *t, int rows) {
     const char *x[TILE_ROWS];
     Floats sums[TILE_ROWS][TILE_WIDTH];
     UNROLL for (int r = 0; r < rows; r++) {
-        x[r] = inputs_of(tile, r);
+        x[r] = (const char *)tile->x[r] + packed_bytes(tile->first);
         UNROLL for (int c = 0; c < TILE_WIDTH; c++) sums[r][c] = splat(0);
     }
     const char *w = tile->w;

@@ -3,7 +3,15 @@
 // Each kind of scaling defines `Scales`, `find_scales` to ready them for a tile, and `scale_of` and `zero_of`
 // for a row, an output and an input that count from the tile's first.
 
-enum { DOT_DEPTH = 4096 / VALUE_BYTES };  // inputs per tile, so that its rows stay in L1
+// Inputs per tile, so that its rows stay in L1.
+#if defined(FIXED_POINT)
+enum { DOT_DEPTH = 2048 };
+#else
+enum { DOT_DEPTH = 4096 / VALUE_BYTES };
+#endif
+
+// Where a packed row of FP8 keeps its scales.
+INLINE int64_t row_scales_start(int64_t inputs) { return round_up(inputs, FP8_BLOCK); }
 
 // Rows `x` by outputs [begin, end) and inputs [first, first + depth).
 typedef struct {
@@ -16,12 +24,20 @@ typedef struct {
 enum { SCALE_ROOM = 8192, LEAST_GROUP = 16, LARGEST_ZERO = 16 };
 _Static_assert(DOT_PANEL * DOT_DEPTH / LEAST_GROUP <= SCALE_ROOM, "a panel's scales must fit, a tile's depth at a time");
 
+// The first of the consecutive inputs that fall to a lane in each step.
+INLINE int first_of_lane(int lane) {
+#if defined(FIXED_POINT)
+    lane = lane / 4 * 2 + lane % 2 + lane / 2 % 2 * LANES / 2;  // as `every_other_lane` leaves them
+#endif
+    return lane * (STEP / LANES);
+}
+
 typedef struct {
     Ints lane_groups;        // each lane's group, from the step's first
     int shift;               // from inputs to groups
     int64_t pitch, offset;   // of an output's scales, and of the tile's first among them
     int64_t begin, first;    // the output and the group that the buffers start with
-    float scale[SCALE_ROOM + 2 * LANES], zero[HAS_ZERO ? SCALE_ROOM + 2 * LANES : 1];
+    _Alignas(CACHE_LINE) float scale[SCALE_ROOM + 2 * LANES], zero[HAS_ZERO ? SCALE_ROOM + 2 * LANES : 1];
 } Scales;
 
 INLINE void start_scales(Scales *s, const Matrix *w) {
@@ -56,7 +72,7 @@ static void find_scales(Scales *s, const Matrix *w, const Extent *e) {
     }
     s->offset = first_group - first;
     // Lanes past the end of a very short row take the last group. Their sums are zero, but what follows it could be NaN.
-    for (int i = 0; i < LANES; i++) s->lane_groups[i] = least(i * (STEP / LANES), e->depth - 1) >> s->shift;
+    for (int i = 0; i < LANES; i++) s->lane_groups[i] = least(first_of_lane(i), e->depth - 1) >> s->shift;
 }
 
 INLINE Floats of_lanes(const Scales *s, const float *groups, int64_t output, int64_t input) {

@@ -28,7 +28,9 @@ typedef struct {
     Scales scales;
 } Tile;
 
-INLINE const char *inputs_of(const Tile *tile, int row) { return (const char *)tile->x[row] + tile->first * VALUE_BYTES; }
+// Where steps do not divide the inputs, the last one goes back to end with them, and the rows are zero where it
+// repeats the one before. That spares a copy of each output's ragged end, but only finite weights can be repeated.
+INLINE bool steps_back(int64_t inputs) { return SCALING == BY_GROUP && inputs >= STEP; }
 
 // Defines KERNELS[rows], each of which is `tile` with a constant height.
 #define DEFINE_HEIGHT(tile, Type, rows) static void tile##_##rows(Type *t) { tile(t, rows); }
