@@ -1,44 +1,53 @@
 import os
-import platform
 import shutil
-from pathlib import Path
 
+import builds
+import emulator
 import pytest
 
 from moe_hal._dispatch.dispatcher import forget_choices
-from moe_hal.backends.cpu._library import library
-
-# Builds for processors older than the host's: their compiler flags, and the feature that the host needs.
-OLDER_BUILDS = {
-    "avx512": ("-mno-avx512bf16", "avx512_bf16"),
-    "avx2": ("-march=haswell", "avx2"),
-    "portable": ("-U__AVX512F__ -U__AVX2__ -U__ARM_NEON", None),
-}
-
-
-def host_has(feature):
-    cpuinfo = Path("/proc/cpuinfo")
-    return platform.machine() == "x86_64" and cpuinfo.exists() and feature in cpuinfo.read_text().split()
+from moe_hal.backends.cpu import _library
 
 
 @pytest.fixture
 def compiler():
-    """The C compiler's command."""
     found = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
     return found or pytest.skip("needs a C compiler")
 
 
-# The host's own build already runs most of the AVX-512 code, on fp32 rows.
-@pytest.fixture(params=["native", "avx2", "portable", pytest.param("avx512", marks=pytest.mark.full)])
+@pytest.fixture(scope="session")
+def arm(tmp_path_factory):
+    if not (shutil.which(emulator.COMPILER) and shutil.which(emulator.QEMU)):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"needs {emulator.COMPILER} and {emulator.QEMU}")
+    running = emulator.Emulator(tmp_path_factory.mktemp("arm"))
+    yield running
+    running.close()
+
+
+def loaded_instruction_set():
+    ffi, functions = _library.library()
+    return ffi.string(functions.moe_instruction_set()).decode()
+
+
+@pytest.fixture(params=[*map(builds.parameter, builds.THOROUGH)])
 def instruction_set(request, compiler, monkeypatch):
-    """Runs the test on each build of the kernels that this processor can execute."""
-    if request.param in OLDER_BUILDS:
-        flags, feature = OLDER_BUILDS[request.param]
-        if feature and not host_has(feature):
-            pytest.skip(f"needs a processor with {feature}")
+    """Runs the test on each build of the kernels, and gives the build's name."""
+    build = request.param
+    if build in builds.ARM:
+        monkeypatch.setattr(_library, "_load", request.getfixturevalue("arm").load)
+        monkeypatch.setenv("CC", emulator.COMPILER)
+        monkeypatch.setenv("MOE_HAL_CFLAGS", builds.ARM[build])
+    elif build in builds.X86:
+        if build == loaded_instruction_set():
+            pytest.skip("it is the host's own build")
+        if build != "portable" and not builds.host_has("avx2 fma f16c"):
+            pytest.skip("needs a processor with AVX2")
+        flags = builds.model_flags(build) if builds.is_imitated(build) else builds.X86[build][0]
         monkeypatch.setenv("MOE_HAL_CFLAGS", f"{os.environ.get('MOE_HAL_CFLAGS', '')} {flags}")
-        ffi, functions = library()
-        assert ffi.string(functions.moe_instruction_set()).decode() == request.param
+    if build == "amx" and loaded_instruction_set() == "avx512_bf16":
+        pytest.skip("this system refuses to let processes use AMX")
+    assert build in ("native", loaded_instruction_set())
     forget_choices()
-    yield
+    yield build
     forget_choices()

@@ -38,8 +38,8 @@ def main():
             sys.exit(f"AddressSanitizer missed a deliberate overrun:\n{report}")
         # With its default capture, pytest would take a sanitizer's last words down with it.
         pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *(str(HERE / name) for name in TESTS)]
-        # Every build gets the tests of its own tiles. The long conformance suite runs on the host's alone.
-        chosen = ["-k", "native or not test_conformance"]
+        # Every build that the host runs gets the tests of its own tiles, and its own build the long conformance suite.
+        chosen = ["-k", "native or not (test_conformance or imitated)"]
         return subprocess.run([*pytest, *chosen, *sys.argv[1:]], **python).returncode
 
 

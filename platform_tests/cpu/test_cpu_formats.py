@@ -1,8 +1,11 @@
 """How the CPU kernels decode each quantised format, on each instruction set."""
 
+import ctypes
 import itertools
+import mmap
 from typing import NamedTuple
 
+import builds
 import numpy as np
 import pytest
 
@@ -157,6 +160,46 @@ def test_a_nan_scale_reaches_only_its_own_output(dtype, inputs):
     assert np.isnan(y).tolist() == [[output in (3, 6) for output in range(9)]] * 2
 
 
+FOUR_BITS = pytest.mark.parametrize("variant", [v for v in GROUPED if "4" in v.format], ids=str)
+
+
+@FOUR_BITS
+@pytest.mark.parametrize("size", [30, 1e3, 1e5])
+def test_an_outlier_whose_weights_are_zero_costs_its_neighbours_nothing(variant, size):
+    inputs = variant.fitting(300)
+    parts, rows = random_parts(variant, 1, 40, inputs), normal((16, inputs), "float32")
+    # Rows with and without outliers share tiles, and the run of those with is longer than one tile.
+    rows[[0, *range(3, 11), 15], 20::128] *= size
+    rows[12, 20::16] *= size
+    parts["weights"][..., 10::8] = 0x88 if variant.format == "int4" else 0
+    if variant.zero:
+        parts["zero"][:] = 8
+    rows = rows.astype("bfloat16")
+    y, expected = multiply(variant, rows, parts)
+    for row in range(len(rows)):
+        assert_close(y[row], expected[row])
+        assert_same_bits(multiply(variant, rows[row : row + 1], parts)[0][0], y[row])
+
+
+@FOUR_BITS
+def test_the_largest_codes_times_rows_of_any_size(variant):
+    parts = random_parts(variant, 1, 4, 128)
+    parts["weights"][0] = np.uint8([0x00, 0x77, 0xFF, 0x0F])[:, None]
+    # Every significand, since one just below a power of two is the nearest to overflowing a 16-bit integer.
+    sizes = np.outer([2.0**-90, -1, 1, 2.0**100], np.arange(128, 256)).reshape(-1, 1)
+    y, expected = multiply(variant, np.broadcast_to(sizes.astype("bfloat16"), (len(sizes), 128)), parts)
+    np.testing.assert_allclose(y.astype(np.float64), expected, rtol=2**-8 + 1e-5, atol=0)
+
+
+@FOUR_BITS
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_reaches_all_of_its_own_row_and_no_other(variant, value):
+    rows = normal((3, variant.fitting(300)), "bfloat16")
+    rows[1, 250] = value
+    y, _ = multiply(variant, rows, random_parts(variant, 1, 9, rows.shape[1]))
+    assert np.isfinite(y.astype(np.float32)).tolist() == [[row != 1] * 9 for row in range(3)]
+
+
 VIEWS = {
     "transposed": lambda w: np.ascontiguousarray(w.T).T,
     "reversed": lambda w: np.flip(np.flip(w).copy()),
@@ -167,19 +210,42 @@ VIEWS = {
 }
 
 
+@builds.on(builds.REAL)
+@ROW_DTYPES
 @VARIANTS
-def test_every_part_is_read_through_any_view(variant):
+def test_every_part_is_read_through_any_view(variant, dtype):
     inputs = variant.fitting(280)
-    parts, rows = random_parts(variant, 2, 137, inputs), normal((9, inputs), "float32")
+    parts, rows = random_parts(variant, 2, 137, inputs), normal((9, inputs), dtype)
     for view in VIEWS.values():
         viewed = {name: view(part) for name, part in parts.items()}
         assert_close(*multiply(variant, rows, viewed, np.int32([0, 7, 9])))
 
 
+def against_unreadable_page(array, after):
+    """A copy that ends just before a page which faults when it is read, or starts just after one."""
+    page, room = mmap.PAGESIZE, array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for offset in 0, page + room:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    copy = memory[page if after else page + room - array.nbytes :][: array.nbytes].view(array.dtype)
+    copy[:] = array.ravel()
+    return copy.reshape(array.shape)
+
+
 @ROW_DTYPES
 @VARIANTS
-def test_bits_depend_on_neither_batch_nor_threads(variant, dtype, monkeypatch):
-    hidden, intermediate = variant.fitting(1061), variant.fitting(75)
+def test_nothing_is_read_beyond_a_part(variant, dtype):
+    for inputs, outputs, after in itertools.product((5, 150), (7, 8), (False, True)):
+        rows = normal((9, variant.fitting(inputs)), dtype)
+        parts = random_parts(variant, 1, outputs, rows.shape[1])
+        guarded = {name: against_unreadable_page(part, after) for name, part in parts.items()}
+        assert_close(*multiply(variant, against_unreadable_page(rows, after), guarded))
+
+
+@ROW_DTYPES
+@VARIANTS
+def test_bits_depend_on_neither_batch_nor_threads(variant, dtype, instruction_set, monkeypatch):
+    hidden, intermediate = map(variant.fitting, (70, 9) if builds.is_imitated(instruction_set) else (1061, 75))
     fields = {"format": variant.format, "layout": variant.layout}
     for name, sizes in ("gate_up", (2 * intermediate, hidden)), ("down", (hidden, intermediate)):
         parts = random_parts(variant, 4, *sizes)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import builds
 import numpy as np
 import pytest
 
@@ -42,18 +43,22 @@ def check_experts(x, routing, weights, **options):
 
 
 @pytest.mark.parametrize("op", ["route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts"])
-def test_conformance(op):
+def test_conformance(op, instruction_set):
+    if op in ("grouped_gemm", "experts") and builds.is_imitated(instruction_set):
+        pytest.skip("it takes minutes on an imitation")
     cases = [case for case in conformance.cases(op) if not (case.large or case.extra)]
     results = [conformance.run(case, Target("numpy"), "cpu") for case in cases]
     assert results
-    assert [str(result) for result in results if result.status in ("fail", "unsupported")] == []
+    # What the kernels do not list is pinned in expected_support/. Any other refusal is a build that failed.
+    faults = [str(result) for result in results if result.status in ("fail", "unsupported")]
+    assert [fault for fault in faults if not (fault.startswith("unsupported") and "does not take" in fault)] == []
 
 
 @LAYOUTS
 @FORMATS
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 65), (1024, 64), (2069, 35), (33, 2115)])
-def test_every_tile_height_and_ragged_edge(layout, dtype, quantization, inputs, outputs):
-    counts = [1, 2, 3, 0, 4, 5, 6, 7, 97]
+def test_every_tile_height_and_ragged_edge(layout, dtype, quantization, inputs, outputs, instruction_set):
+    counts = [1, 2, 3, 0, 4, 5, 6, 17] + ([] if builds.is_imitated(instruction_set) and inputs > 15 else [7, 32, 97])
     w = random_weights(len(counts), outputs, inputs, dtype, quantization=quantization, biases=True, layout=layout)
     rows, offsets = normal((sum(counts), inputs), dtype), np.cumsum([0, *counts])
     options = {"layout": layout, "bias": w.down_bias, "scale": w.down_scale}
@@ -67,10 +72,11 @@ def test_every_tile_height_and_ragged_edge(layout, dtype, quantization, inputs, 
 
 @LAYOUTS
 @FORMATS
-def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, monkeypatch):
+def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, instruction_set, monkeypatch):
+    hidden, intermediate = (37, 9) if builds.is_imitated(instruction_set) else (1061, 75)
+    weights = random_weights(12, hidden, intermediate, dtype, quantization=quantization, biases=True, layout=layout)
     # Skewed, so that one expert spans several blocks while others have a few rows.
-    weights = random_weights(12, 1061, 75, dtype, quantization=quantization, biases=True, layout=layout)
-    x, (factors, ids) = normal((250, 1061), dtype), random_routing(250, 12, 4, skew=2)
+    x, (factors, ids) = normal((250, hidden), dtype), random_routing(250, 12, 4, skew=2)
     whole = check_experts(x, (factors, ids), weights)
     for threads, part in [
         (1, slice(None)),
@@ -83,6 +89,19 @@ def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, m
         assert_same_bits(mh.experts(x[part], (factors[part], ids[part]), weights, backend="cpu"), whole[part])
 
 
+@builds.on(builds.THE_REST)
+@pytest.mark.parametrize(
+    ("quantization", "layout"),
+    [*itertools.product([None, "int8", "fp8_block"], ["out_in", "in_out"]), ("mxfp4", "out_in")],
+)
+def test_the_arithmetic_of_the_remaining_builds(quantization, layout):
+    counts, inputs = [1, 2, 3, 4, 5, 6, 13], 2080 if quantization == "mxfp4" else 2069
+    w = random_weights(len(counts), inputs, 32, "bfloat16", quantization=quantization, layout=layout)
+    ids = np.repeat(np.arange(len(counts)), counts)[:, None]
+    check_experts(normal((len(ids), inputs), "bfloat16"), (np.ones(ids.shape, np.float32), ids), w)
+
+
+@builds.on(builds.REAL)
 def test_a_batch_longer_than_one_chunk():
     hidden, tokens = 1 << 16, 200  # a chunk holds 190 such tokens
     weights, routing = random_weights(3, hidden, 1, "bfloat16"), random_routing(tokens, 3, 1)
@@ -104,10 +123,11 @@ def test_a_batch_longer_than_one_chunk():
     ],
     ids=["transposed", "reversed", "every other", "broadcast", "misaligned"],
 )
-def test_weights_are_read_through_any_view(layout, view):
-    weights = random_weights(3, 83, 70, layout=layout)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_are_read_through_any_view(layout, view, dtype):
+    weights = random_weights(3, 83, 64, dtype, layout=layout)
     weights = dataclasses.replace(weights, gate_up=view(weights.gate_up), down=view(weights.down))
-    check_experts(normal((11, 83), "float32"), random_routing(11, 3, 2), weights)
+    check_experts(normal((11, 83), dtype), random_routing(11, 3, 2), weights)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
