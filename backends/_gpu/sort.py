@@ -58,7 +58,8 @@ class Sort:
         return -(-slots // (per_lane * threads)), per_lane
 
     def counts_bytes(self, slots: int) -> int:
-        return 0 if slots <= self.most_recounted else 4 * self._grid(slots)[0] * self.experts
+        """For up to so many."""
+        return 0 if slots <= self.most_recounted else 4 * min(_MAX_BLOCKS, -(-slots // self.threads)) * self.experts
 
     def launches(
         self,

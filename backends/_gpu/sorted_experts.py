@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from moe_hal.backends._gpu import params, rows
 from moe_hal.backends._gpu.gemm import GemmEngine, GemmProblem, operand_bytes, staged_input
@@ -15,16 +14,8 @@ from moe_hal.backends._gpu.runtime import Launch
 from moe_hal.backends._gpu.sort import Sort, schedule_bytes
 from moe_hal.plugin import ITEM_SIZE
 
-
-class _Layout(NamedTuple):
-    """The scratch of one batch size. It starts with y, a row for each slot, and h is the first GEMM's result."""
-
-    size: int
-    h_at: int
-    h_scales_at: int
-    # What the combine does not read borrows the result's memory if it fits, since that is written last.
-    early_at: int | None
-    early: list[int]  # offsets from there
+# A new token count must cost little, so the small tables are laid out once for each run of so many.
+_ROUNDED_TOKENS = 128
 
 
 class SortedPipeline:
@@ -56,12 +47,15 @@ class SortedPipeline:
             *(*self.sort.functions, self.up.function, self.down.function, self.combine),
         ]
         self.y_row_bytes, (self.h_row_bytes, self.h_scale_bytes) = up.inputs * item, operand_bytes(down)
+        self.hidden = up.inputs
         self.x_row_bytes = self.staged.row_bytes if self.staged else x_stride * (1 if x_is_fp8 else item)
+        self._tables = functools.lru_cache(maxsize=256)(self._lay_out_tables)
         self._layout = functools.lru_cache(maxsize=8)(self._lay_out)
 
-    def _lay_out(self, tokens: int) -> _Layout:
+    def _lay_out_tables(self, tokens: int) -> list[int]:
+        """All that the combine does not read, for up to `tokens`."""
         slots, staged, x_rows = tokens * self.problem.top_k, self.staged, tokens * self.x_copies
-        *early, early_size = lay_out(
+        return lay_out(
             schedule_bytes(slots, self.sort.experts, self.up.tile_rows),
             self.sort.counts_bytes(slots),
             4 * slots,
@@ -70,21 +64,31 @@ class SortedPipeline:
             x_rows * staged.row_bytes if staged and not self.up.reorders else 0,
             x_rows * staged.scale_bytes if staged else 0,
         )
-        borrows = self.vector > 1 and early_size <= tokens * self.y_row_bytes
-        _, h_at, h_scales_at, early_at, size = lay_out(
-            slots * self.y_row_bytes, slots * self.h_row_bytes, slots * self.h_scale_bytes, 0 if borrows else early_size
+
+    def _lay_out(self, tokens: int) -> tuple[int, int, int, int, list[int]]:
+        """Scratch starts with y, a row for each slot, and h is the first GEMM's result.
+
+        Returns its size, the offsets of h, of h's scales and of the tables, and each table's from there. The tables
+        borrow the result's memory if they fit, since that is written last, and then their offset is 0.
+        """
+        slots, room = tokens * self.problem.top_k, tokens * self.y_row_bytes if self.vector > 1 else 0
+        tables = self._tables(tokens | _ROUNDED_TOKENS - 1)
+        if tables[-1] > room:
+            tables = self._tables(tokens)
+        own = tables[-1] if tables[-1] > room else 0
+        _, h_at, scales_at, tables_at, size = lay_out(
+            slots * self.y_row_bytes, slots * self.h_row_bytes, slots * self.h_scale_bytes, own
         )
-        return _Layout(size, h_at, h_scales_at, None if borrows else early_at, early)
+        return size, h_at, scales_at, own and tables_at, tables
 
     def scratch_bytes(self, tokens: int) -> int:
-        return self._layout(tokens).size
+        return self._layout(tokens)[0]
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
         x, x_scales, ids, expert_map, routing_weights, up, down, out, y, addend = operands
-        slots, layout = tokens * self.problem.top_k, self._layout(tokens)
-        h, h_scales = y + layout.h_at, y + layout.h_scales_at
-        early = out if layout.early_at is None else y + layout.early_at
-        schedule, counts, slot_of_row, row_weights, x_copy, copy_scales = [early + at for at in layout.early]
+        slots, (_, h_at, scales_at, tables_at, tables) = tokens * self.problem.top_k, self._layout(tokens)
+        h, h_scales, base = y + h_at, y + scales_at, y + tables_at if tables_at else out
+        schedule, counts, slot_of_row, row_weights, x_copy, copy_scales, _ = [base + at for at in tables]
 
         launches = self.sort.launches(
             slots,
@@ -131,7 +135,7 @@ class SortedPipeline:
         )
         combining = params.UNPERMUTE.pack(
             rows=y,
-            row_stride=self.problem.up.inputs,
+            row_stride=self.hidden,
             indices=ids,
             expert_map=expert_map,
             weights=routing_weights,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from moe_hal.backends._gpu.formats import FORMATS
@@ -116,22 +117,17 @@ class Sm90Gemm(Gemm):
         function = Function(gpu, entry, PARAMS, constants, geometry, headers)
         super().__init__(problem, function, tiling.tile_rows, tiling.tile_outputs, reorders=projection.bits == 4)
 
-        self.maps = _tma.WeightMaps(gpu, projection, tiling.k_block_bytes // projection.item_size)
+        self.maps = _tma.weight_maps(gpu, projection, tiling.k_block_bytes // projection.item_size)
+        self.input_map = functools.partial(_tma.rows_map, gpu, ITEM_SIZE[projection.dtype], projection.inputs)
         self.prefetch_steps = _PREFETCH_BYTES // tiling.weight_bytes
         self.prefetch_from = _PREFETCH_FROM_ROWS * projection.experts
 
-    def _input_map(self, count: int, input: int, row_bytes: int) -> bytes:
-        item, sizes = ITEM_SIZE[self.projection.dtype], (self.projection.inputs, count, 1)
-        return _tma.encode(
-            self.gpu, _tma.TensorLayout(item, sizes, (row_bytes, row_bytes * count), (128 // item, 16, 1)), input
-        )
-
     def launch(self, count: int, argument: bytes, *, weights: Weights, input: int, input_row_bytes: int) -> Launch:
-        weight_map, shared_map = self.maps.at(weights)
+        weight_map, shared_map = self.maps(weights)
         whole = PARAMS.pack(
             weight_map=weight_map,
             shared_map=shared_map,
-            input_map=b"" if self.gathers else self._input_map(count, input, input_row_bytes),
+            input_map=b"" if self.gathers else self.input_map(count, input_row_bytes, input),
             gemm=argument,
             prefetch_steps=self.prefetch_steps if count >= self.prefetch_from else 0,
         )

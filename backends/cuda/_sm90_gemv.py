@@ -35,11 +35,11 @@ def _plan(problem: GemvProblem) -> Gemv:
 
     ring = {"STAGES": stages, "STAGE_K": stage_k, "LEAD": lead, "AHEAD": ahead}
     constants = {**problem.constants(), "THREADS": 128, "BOXES": boxes, "SPLIT": split, **ring}
-    geometry, maps = Geometry(128, stages * _STAGE_BYTES, sums, split), _tma.WeightMaps(gpu, projection, stage_k)
+    geometry, maps = Geometry(128, stages * _STAGE_BYTES, sums, split), _tma.weight_maps(gpu, projection, stage_k)
     function = Function(gpu, "sm90_gemv.cu:gemv", PARAMS, constants, geometry, projection.headers())
 
     def argument(gemv: bytes, weights: Weights) -> bytes:
-        weight_map, shared_map = maps.at(weights)
+        weight_map, shared_map = maps(weights)
         return PARAMS.pack(weight_map=weight_map, shared_map=shared_map, gemv=gemv)
 
     return Gemv(function, strips, argument)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
 
 from moe_hal.backends._gpu import params
 from moe_hal.backends._gpu.projection import Projection
@@ -11,6 +12,8 @@ from moe_hal.backends._gpu.runtime import Gpu
 from moe_hal.backends._gpu.weights import Weights
 from moe_hal.backends.cuda import _driver
 from moe_hal.backends.cuda._driver import ffi
+
+Sizes = tuple[int, int, int]
 
 _MAP_BYTES = 128
 _DTYPES = {1: 0, 2: 1}  # by item size: a copy needs to know no more
@@ -20,50 +23,50 @@ _L2_PROMOTION_128 = 2  # 256 gains up to 5% for FP8 on an H100, but loses up to 
 HEADER = params.Header("cuda/tma_params.h", f"struct TensorMap {{ char opaque[{_MAP_BYTES}]; }};", params.HEADER)
 
 
-class TensorLayout(NamedTuple):
-    """A 3-D tensor as TMA reads it. Axes run from the innermost, and strides, of the outer two, are in bytes."""
+class _Workspace(threading.local):
+    """Aligned memory for a map, per thread because cffi releases the GIL while the driver writes it."""
 
-    item_size: int
-    sizes: tuple[int, int, int]
-    strides: tuple[int, int]
-    box: tuple[int, int, int]
+    def __init__(self) -> None:
+        self.memory = ffi.new("char[]", 2 * _MAP_BYTES)
+        padding = -_driver.address_of(self.memory) % _MAP_BYTES
+        self.map = _driver.address_of(self.memory) + padding, ffi.buffer(self.memory + padding, _MAP_BYTES)
 
 
-def _weight_layout(projection: Projection, box_items: int) -> TensorLayout:
-    """In boxes of 64 outputs by `box_items` stored items."""
+_workspace, _STEPS = _Workspace(), ffi.new("uint32_t[]", (1, 1, 1))
+
+
+def _encode(gpu: Gpu, item: int, sizes: Sizes, strides: tuple[int, int], box: Sizes, address: int) -> bytes:
+    """For a 3-D tensor. Axes run from the innermost, and the strides, of the outer two, are in bytes."""
+    (target, written), encode = _workspace.map, _driver.library().cuTensorMapEncodeTiled
+    dtype, swizzle = _DTYPES[item], _SWIZZLES[box[0] * item]
+    status = _driver.in_context(
+        gpu, encode, target, dtype, 3, address, sizes, strides, box, _STEPS, 0, swizzle, _L2_PROMOTION_128, 0
+    )
+    if status:
+        _driver.check(status, f"describing a tensor of sizes {sizes} and strides {strides} in boxes of {box}")
+    return written[:]
+
+
+def rows_map(gpu: Gpu, item: int, width: int, count: int, row_bytes: int, address: int) -> bytes:
+    """In boxes of 16 rows by 128 bytes."""
+    return _encode(gpu, item, (width, count, 1), (row_bytes, row_bytes * count), (128 // item, 16, 1), address)
+
+
+def _weight_map(gpu: Gpu, projection: Projection, box_items: int, address: int) -> bytes:
     (experts, outputs, inputs), item = projection.sizes, projection.item_size
     strides = (projection.row_stride * item, projection.strides[0] * item)
     if projection.transposed:
-        return TensorLayout(item, (outputs, inputs, experts), strides, (64, box_items, 1))
-    return TensorLayout(item, (projection.row_bytes // item, outputs, experts), strides, (box_items, 64, 1))
+        return _encode(gpu, item, (outputs, inputs, experts), strides, (64, box_items, 1), address)
+    return _encode(gpu, item, (projection.row_bytes // item, outputs, experts), strides, (box_items, 64, 1), address)
 
 
-def encode(gpu: Gpu, layout: TensorLayout, address: int) -> bytes:
-    item, sizes, strides, box = layout
-    memory = ffi.new("char[256]")
-    start = _driver.address_of(memory)
-    padding = -start % _MAP_BYTES
-    status = _driver.in_context(
-        gpu,
-        _driver.library().cuTensorMapEncodeTiled,
-        *(start + padding, _DTYPES[item], 3, address, sizes, strides, box, (1, 1, 1)),
-        *(0, _SWIZZLES[box[0] * item], _L2_PROMOTION_128, 0),
-    )
-    if status:
-        _driver.check(status, f"describing {layout}")
-    return ffi.buffer(memory)[padding : padding + _MAP_BYTES]
+def weight_maps(gpu: Gpu, projection: Projection, box_items: int) -> Callable[[Weights], tuple[bytes, bytes]]:
+    """Gives the routed experts' map and the shared one's, in boxes of 64 outputs by `box_items` stored items."""
 
+    # A map holds nothing but its arguments, so it stays right for whatever next lives at the address.
+    @functools.lru_cache(maxsize=256)
+    def at(weights: Weights) -> tuple[bytes, bytes]:
+        shared = _weight_map(gpu, projection.shared, box_items, weights.shared_address) if projection.shared else b""
+        return _weight_map(gpu, projection, box_items, weights.address), shared
 
-# A map holds nothing but its arguments, so it stays right for whatever next lives at the address.
-_weight_map = functools.lru_cache(maxsize=4096)(encode)
-
-
-class WeightMaps:
-    def __init__(self, gpu: Gpu, projection: Projection, box_items: int) -> None:
-        self.gpu, self.routed = gpu, _weight_layout(projection, box_items)
-        self.shared = projection.shared and _weight_layout(projection.shared, box_items)
-
-    def at(self, weights: Weights) -> tuple[bytes, bytes]:
-        """The routed experts' map, and the shared one's."""
-        shared = _weight_map(self.gpu, self.shared, weights.shared_address) if self.shared else b""
-        return _weight_map(self.gpu, self.routed, weights.address), shared
+    return at
