@@ -43,8 +43,22 @@ def adopt(adapter: Framework) -> None:
     _by_type[adapter.tensor_type] = adapter
 
 
+def _is_imported(name: str) -> bool:
+    # A program hides a package by setting its entry to None, as Paddle's libraries do with PyTorch. And after
+    # paddle.enable_compat(), "torch" is a proxy for Paddle.
+    module = sys.modules.get(name)
+    return module is not None and not type(module).__module__.startswith("paddle")
+
+
+def _is_installed(name: str) -> bool:
+    if name in sys.modules:
+        return _is_imported(name)
+    spec = importlib.util.find_spec(name)
+    return spec is not None and not type(spec.loader).__module__.startswith("paddle")
+
+
 def installed_frameworks() -> list[str]:
-    return [name for name in FRAMEWORKS if sys.modules.get(name) or importlib.util.find_spec(name)]
+    return list(filter(_is_installed, FRAMEWORKS))
 
 
 def framework_of(tensor: Tensor, argument: str = "tensor") -> Framework:
@@ -53,7 +67,6 @@ def framework_of(tensor: Tensor, argument: str = "tensor") -> Framework:
     if known is not None:
         return known
     for name in FRAMEWORKS:
-        # A program hides a package by setting its entry to None, as Paddle's libraries do with PyTorch.
-        if (name == "numpy" or sys.modules.get(name)) and isinstance(tensor, framework_named(name).tensor_type):
+        if (name == "numpy" or _is_imported(name)) and isinstance(tensor, framework_named(name).tensor_type):
             return _by_type.setdefault(type(tensor), framework_named(name))
     raise TypeError(f"{argument} is a {type(tensor).__name__}; expected a NumPy, Paddle or PyTorch tensor")

@@ -20,7 +20,8 @@ def _in_tracing_mode(torch: Any) -> bool:
 def is_traced(tensor: Tensor) -> bool:
     """Whether PyTorch is recording what is done with `tensor`."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor):
+    # After paddle.enable_compat(), torch.Tensor is Paddle's.
+    if torch is None or not isinstance(tensor, torch.Tensor) or torch.Tensor.__module__ != "torch":
         return False
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return True
