@@ -175,14 +175,14 @@ def without_graph_breaks(function):
     from fastdeploy.model_executor.graph_optimization.utils import sot_warmup_guard
 
     def forward(self, x: paddle.Tensor):
-        return function(x)
+        return self(x).clone()  # a break in the last call would leave no trace
 
     compiled, warmed = backend.apply_to_static_optimization(forward, backend.ToStaticBackend.PHI), []
 
     def run(x):
         if not warmed:
             with sot_warmup_guard(True):
-                warmed.append(compiled(None, x))
-        return compiled(None, x)
+                warmed.append(compiled(function, x))
+        return compiled(function, x)
 
     return run

@@ -229,18 +229,19 @@ def without_graph_breaks(function):
     """Translates `function` once, for any number of tokens, and from then on runs that code with no guard."""
     from paddle.jit import sot
 
-    def forward(x):
-        return function(x)
+    def forward(self, x):
+        return self(x).clone()  # a break in the last call would leave no trace
 
     translations = sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().cache
 
     def run(x):
         if forward.__code__ not in translations:
             paddle.jit.marker.dynamic_dims(x, 0)
-            sot.symbolic_translate(forward, training=False)(x)
+            sot.symbolic_translate(forward, training=False)(function, x)
         ((translation, _),), _ = translations[forward.__code__]
         # Paddle calls whatever follows a break by a name that starts with $.
-        assert not any(name.startswith("$") for name in translation.code.co_names), "the graph has a break"
-        return types.FunctionType(translation.code, globals(), closure=forward.__closure__)(x)
+        if any(name.startswith("$") for name in translation.code.co_names):
+            raise RuntimeError("Model has breakgraph")
+        return types.FunctionType(translation.code, globals())(function, x)
 
     return run

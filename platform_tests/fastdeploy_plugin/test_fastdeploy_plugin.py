@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.metadata
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,15 +11,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from fd_checkpoints import BLOCK, E, H, X, checkpoint
+from fd_checkpoints import BLOCK, GATE, SOFTMAX, E, H, X, checkpoint
 
+import moe_hal as mh
 from moe_hal.integrations import fastdeploy as fd
-from moe_hal.integrations.fastdeploy import _ffn
+from moe_hal.integrations.fastdeploy import _ffn, _routing
 from moe_hal.parallel import Placement
 from moe_hal.testing import Target, assert_close, assert_same_bits, relative_error, to_numpy, tolerance
 
 paddle = pytest.importorskip("paddle", minversion="3.3")
-PADDLE = Target("paddle")
+PADDLE, ROOT = Target("paddle"), Path(__file__).parents[2]
 
 TENSOR_WISE = {"quantization": "mix_quant", "moe_quant_type": "tensor_wise_fp8", "is_quantized": False}
 # What --quantization says, and the format that it makes of a bf16 checkpoint.
@@ -243,11 +245,28 @@ def test_deterministic_mode_asks_for_batch_invariance(
         layer.fd_config.model_config.moe_phase.phase = phase or "prefill"
     monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
     monkeypatch.setenv("FD_USE_PHI_MOE_PERMUTE", "1")
-    monkeypatch.setattr(_ffn, "experts", experts := mock.Mock(wraps=_ffn.experts))
+    monkeypatch.setattr(_ffn, "experts", experts := mock.Mock(wraps=mh.experts))
+    monkeypatch.setattr(_routing, "route", route := mock.Mock(wraps=mh.route))
     check(
         shares(run(*rank) for rank in ranks), model.expected(quantized(model.weights, format)), format, record_property
     )
-    assert [call.kwargs["batch_invariant"] for call in experts.call_args_list] == [True] * len(ranks)
+    for op in route, experts:
+        assert [call.kwargs["batch_invariant"] for call in op.call_args_list] == [True] * len(ranks)
+
+
+@pytest.mark.full
+def test_paddles_proxy_is_not_taken_for_pytorch():
+    """FastDeploy's deterministic mode turns it on for the whole process."""
+    program = """if True:
+        import numpy, paddle, moe_hal as mh
+        from moe_hal.testing import targets
+        paddle.enable_compat()
+        assert {target.framework for target in targets()} == {"numpy", "paddle"}
+        import torch
+        for logits in paddle.eye(2), numpy.eye(2, dtype="float32"):
+            assert mh.route(logits, mh.RouterConfig(1)).ids.tolist() == [[0], [1]]
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def test_power_of_two_scales_follow_their_switch(engine, monkeypatch, record_property):
@@ -300,21 +319,40 @@ def test_a_tensor_that_the_loader_never_saw_is_an_error(engine):
         run(*engine.load(dataclasses.replace(model, tensors=tensors)))
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("glm", None), ("ernie", "wint4")])
-def test_the_layer_compiles_without_a_graph_break(engine, family, quantization):
-    layer, gate = engine.load(checkpoint(family), quantization)
+@pytest.fixture
+def compile(engine):
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+    from paddle.jit.sot.utils import min_graph_size_guard
 
     OpcodeExecutorCache().clear()  # FastDeploy allows one translation of a function in a process
-    compiled = engine.without_graph_breaks(lambda x: layer(x, gate))
+    with min_graph_size_guard(0):  # Paddle runs a small graph eagerly, which would hide a break
+        yield engine.without_graph_breaks
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("glm", None), ("ernie", "wint4")])
+def test_the_layer_compiles_without_a_graph_break(engine, compile, family, quantization):
+    layer, gate = engine.load(checkpoint(family), quantization)
+    compiled = compile(lambda x: layer(x, gate))
     for x in X, X[:5], X[:1]:
         assert_same_bits(compiled(PADDLE.tensor(x)), run(layer, gate, x))
 
 
+def test_the_ops_alone_compile_without_a_graph_break(compile):
+    model, gate = checkpoint("qwen"), PADDLE.tensor(GATE)
+    # Paddle cannot translate a function that reads a global here, where there is a bf16 NumPy array.
+    weights, ops, config = PADDLE.weights(model.weights), mh, SOFTMAX
+    compiled = compile(lambda x: ops.experts(x, ops.route(ops.router_logits(x, gate), config), weights))
+    for tokens in len(X), 5:
+        assert_close(compiled(PADDLE.tensor(X[:tokens])), model.expected()[:tokens])
+
+
+def test_a_graph_break_would_be_noticed(compile):
+    with pytest.raises(RuntimeError, match="Model has breakgraph"):
+        compile(lambda x: x + x if x.sum() > 0 else x)(paddle.ones([2], "float32"))
+
+
 def test_the_entry_point_is_register():
-    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[2] / "pyproject.toml").read_text())[
-        "project"
-    ]
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
     value = project["entry-points"][group := "fastdeploy.model_register_plugins"]["moe_hal"]
     assert importlib.metadata.EntryPoint("moe_hal", value, group).load() is fd.register
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from moe_hal import ExpertWeights, RouterConfig, UnsupportedError, route
-from moe_hal.integrations.fastdeploy._conventions import as_rows, untracked
+from moe_hal import ExpertWeights, RouterConfig, UnsupportedError, route, router_logits
+from moe_hal.integrations.fastdeploy._conventions import as_rows
 from moe_hal.integrations.fastdeploy._ffn import moe_ffn
 from moe_hal.integrations.fastdeploy._routing import moe_topk_select
 from moe_hal.plugin import FLOATS, Tensor, check_tensor, framework_of
@@ -64,8 +64,8 @@ def fused_expert_moe(
     check_tensor("gate_weight", gate_weight, (weights.hidden_size, weights.num_experts), FLOATS, ("input", x))
     if x.shape[0] == 0:
         return fw.zeros(input.shape, fw.dtype(x), x)
+    logits = router_logits(x, as_rows("gate_weight", gate_weight).T)
     with fw.plain_arithmetic(x):
-        logits = fw.matmul(fw.cast(x, "float32"), fw.cast(untracked("gate_weight", gate_weight), "float32"))
         if group_moe:
             ids, routing_weights = _best_of_each_group(logits, moe_topk, norm_topk_prob)
         else:

@@ -50,6 +50,10 @@ def _required_bias(name: str, bias: Tensor | None) -> Tensor:
     return untracked(name, bias)
 
 
+def _route(logits: Tensor, config: RouterConfig, bias: Tensor | None, replay_ids: Tensor | None = None) -> Routing:
+    return route(logits, config, bias=bias, replay_ids=replay_ids, batch_invariant=is_on("FD_DETERMINISTIC_MODE"))
+
+
 def _with_dense_scores(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     fw = framework_of(routing.ids)
     with fw.on_device_of(routing.ids):
@@ -238,7 +242,7 @@ def get_moe_scores(
     """
     config = _noaux_config(n_group, topk_group, top_k, renormalize, routed_scaling_factor, use_fused_cast)
     bias = _required_bias("e_score_correction_bias", e_score_correction_bias)
-    routing = route(untracked("gating_output", gating_output), _with_switch(config, topk_reduce_func), bias=bias)
+    routing = _route(untracked("gating_output", gating_output), _with_switch(config, topk_reduce_func), bias)
     num_experts = gating_output.shape[1]
     scores, weights, ids = _with_dense_scores(routing, num_experts)
     if expert_id_to_ep_rank_array is not None:
@@ -252,7 +256,7 @@ def route_layer(layer: Any, gate_out: Tensor, bias: Tensor | None, replay_ids: T
     gate_out = untracked("gate_out", gate_out)
     if layer.topk_method != "noaux_tc":
         bias = untracked("layer.gate_correction_bias", bias)
-        return route(gate_out, _softmax_config(layer.top_k), bias=bias, replay_ids=replay_ids)
+        return _route(gate_out, _softmax_config(layer.top_k), bias, replay_ids)
     scheduler = getattr(getattr(layer, "fd_config", None), "scheduler_config", None)
     fused = getattr(scheduler, "enable_moe_scores_elementwise_fuse", False) and platform_of(gate_out).is_cuda()
     renormalize = getattr(layer, "renormalize", True)
@@ -260,7 +264,7 @@ def route_layer(layer: Any, gate_out: Tensor, bias: Tensor | None, replay_ids: T
         layer.n_group, layer.topk_group, layer.top_k, renormalize, layer.routed_scaling_factor, fused
     )
     config = _with_switch(config, getattr(layer, "topk_reduce_func", None))
-    return route(gate_out, config, bias=_required_bias("layer.gate_correction_bias", bias), replay_ids=replay_ids)
+    return _route(gate_out, config, _required_bias("layer.gate_correction_bias", bias), replay_ids)
 
 
 def place(layer: Any, routing: Routing, num_experts: int, replayed: bool = False) -> tuple[Tensor, Tensor]:
