@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from moe_hal.backends.cpu import _layer
 from moe_hal.backends.cpu._arguments import FORMATS, linear_argument
@@ -12,6 +13,7 @@ from moe_hal.plugin import (
     ExpertsCall,
     GroupedGemmCall,
     Kernel,
+    MaskedExpertsCall,
     PermuteCall,
     Permuted,
     RouteCall,
@@ -94,17 +96,32 @@ def _unpermute(first: UnpermuteCall) -> Callable[[UnpermuteCall], Tensor]:
 
 
 def _experts(first: ExpertsCall) -> Callable[[ExpertsCall], Tensor]:
-    fw, dtype, function = first.fw, first.fw.dtype(first.x), Function("experts", first.fw)
+    fw, dtype, function = first.fw, first.dtype, Function("experts", first.fw)
     experts = function.experts(first.weights, dtype, first.weight_at)
 
     def run(call: ExpertsCall) -> Tensor:
         out = fw.empty(call.x.shape, dtype, call.x) if call.out is None else call.out
         tensors = {"x": call.x, "routing_weights": call.routing_weights, "ids": call.ids, "out": out}
+        tensors["x_scale"], tensors["expert_map"] = call.x_scale, call.expert_map
         function(tensors, **experts(call.weights))
         return out
 
     return run
 
+
+def _masked_experts(first: MaskedExpertsCall) -> Callable[[MaskedExpertsCall], Tensor]:
+    fw, dtype, function = first.fw, first.dtype, Function("masked_experts", first.fw)
+    experts = function.experts(first.weights, dtype, "output")
+
+    def run(call: MaskedExpertsCall) -> Tensor:
+        out = fw.empty(call.x.shape, dtype, call.x) if call.out is None else call.out
+        function({"x": call.x, "x_scale": call.x_scale, "counts": call.counts, "out": out}, **experts(call.weights))
+        return out
+
+    return run
+
+
+_ANY_EXPERTS: dict[str, Any] = {"formats": (*FORMATS,), "activations": _ACTIVATIONS, "token_range": any_count}
 
 KERNELS = (
     Kernel("route", "select", prepare=_select, scorings=SCORINGS, token_range=any_count, extras=("invariant_routing",)),
@@ -112,16 +129,10 @@ KERNELS = (
     Kernel("grouped_gemm", "native", prepare=_grouped_gemm, formats=(*FORMATS,), token_range=any_count),
     Kernel("swiglu", "native", prepare=_swiglu, activations=_ACTIVATIONS, token_range=any_count),
     Kernel("unpermute", "native", prepare=_unpermute, token_range=any_count),
-    Kernel("experts", "fused", prepare=_experts, formats=(*FORMATS,), activations=_ACTIVATIONS, token_range=any_count),
+    Kernel("experts", "fused", prepare=_experts, extras=("fp8_x", "expert_map"), **_ANY_EXPERTS),
+    Kernel("masked_experts", "fused", prepare=_masked_experts, extras=("fp8_x",), **_ANY_EXPERTS),
     Kernel("router_logits", "native", prepare=_layer.router_logits, token_range=any_count),
     Kernel(
-        "layer",
-        "fused",
-        objection=_layer.objection_to_layer,
-        prepare=_layer.layer,
-        formats=(*FORMATS,),
-        activations=_ACTIVATIONS,
-        scorings=SCORINGS,
-        token_range=any_count,
+        "layer", "fused", objection=_layer.objection_to_layer, prepare=_layer.layer, scorings=SCORINGS, **_ANY_EXPERTS
     ),
 )

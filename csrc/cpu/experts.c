@@ -12,9 +12,9 @@ typedef struct {
 
 typedef struct {
     const ExpertsArgs *args;
-    int64_t experts, hidden, intermediate, top_k;
+    int64_t experts, hidden, packed_hidden, intermediate, top_k;
     // A routing weight on the input usually multiplies the product instead, so a token is packed once for all its
-    // slots. It cannot pass through a rounding to FP8, so then each slot's row is packed.
+    // slots. It cannot pass through our rounding to FP8, so then each slot's row is packed.
     bool packs_slots;
 
     // The present chunk.
@@ -31,10 +31,30 @@ typedef struct {
     Rows gate_up, activated, down;
 } Experts;
 
+// Packs one row of `x`. If `scales` is not empty the row is FP8, and `spare` is room for its values.
+static void pack_input(const Linear *gate_up, float *to, Span x, Span scales, float *spare) {
+    const Matmul *matmul = matmul_of(gate_up);
+    if (!scales.at) {
+        pack_row(gate_up, to, x, 1);
+    } else if (matmul->pack_fp8) {
+        matmul->pack_fp8(to, x, scales, gate_up->inputs);
+    } else {
+        read_floats(spare, x, gate_up->inputs);
+        for (int64_t first = 0; first < gate_up->inputs; first += FP8_BLOCK) {
+            float scale[LANES];
+            read_floats(scale, skip(scales, first / FP8_BLOCK), 1);
+            for (int64_t i = first; i < least(first + FP8_BLOCK, gate_up->inputs); i += LANES) store(spare + i, load(spare + i) * scale[0]);
+        }
+        pack_row(gate_up, to, span_of_floats(spare), 1);
+    }
+}
+
 static void start_tokens(const void *context, int64_t begin, int64_t end) {
     const Experts *e = context;
     for (int64_t token = begin; token < end; token++) {
-        if (!e->packs_slots) pack_row(&e->args->gate_up, row_at(e->x, token), span_of(&e->args->x, e->first_token + token, 0), 1);
+        const Span x = span_of(&e->args->x, e->first_token + token, 0);
+        const Span scales = e->args->x_scale.address ? span_of(&e->args->x_scale, e->first_token + token, 0) : (Span){0};
+        if (!e->packs_slots) pack_input(&e->args->gate_up, row_at(e->x, token), x, scales, row_at(e->sums, token));
         memset(row_at(e->sums, token), 0, e->sums.pitch * sizeof(float));
         if (e->args->addend.address) read_floats(row_at(e->sums, token), span_of(&e->args->addend, e->first_token + token, 0), e->hidden);
     }
@@ -47,7 +67,7 @@ static void finish_tokens(const void *context, int64_t begin, int64_t end) {
 }
 
 static void sort_slots(Experts *e) {
-    count_ids(&e->args->ids, e->first_token, e->tokens, e->experts, e->ids, e->offsets);
+    count_ids(&e->args->ids, &e->args->expert_map, e->first_token, e->tokens, e->experts, e->ids, e->offsets);
     // Each count becomes its expert's end, and filling backwards moves that to its start.
     for (int64_t expert = 1; expert <= e->experts; expert++) e->offsets[expert] += e->offsets[expert - 1];
     for (int64_t token = e->tokens; token--;) {
@@ -88,46 +108,60 @@ static void add_slots(const void *context, int64_t begin, int64_t end) {
     }
 }
 
-static void run_wave(Experts *e, const Team *team) {
+// From the wave's `x_rows` to the rows of `down`.
+static void apply_experts(const Experts *e, const Team *team) {
     const ExpertsArgs *a = e->args;
-    for (int64_t row = 0; row < e->wave.rows; row++) {
-        Slot slot = e->slots[e->wave.first + row];
-        e->x_rows[row] = e->packs_slots ? row_at(e->down, row) : row_at(e->x, slot.token);
-        e->activated_rows[row] = row_at(e->activated, row);
-        e->factors[row] = slot.weight;
-    }
-    if (e->packs_slots) parallel_for(team, e->wave.rows, e->hidden, pack_slots, e);
+    for (int64_t row = 0; row < e->wave.rows; row++) e->activated_rows[row] = row_at(e->activated, row);
     const float *input_factors = a->weight_at == AT_INPUT && !e->packs_slots ? e->factors : NULL;
     project(team, &(Projection){&a->gate_up, e->x_rows, input_factors, e->gate_up, &e->wave});
     parallel_for(team, e->wave.rows, 2 * e->intermediate, activate_slots, e);
     project(team, &(Projection){&a->down, e->activated_rows, NULL, e->down, &e->wave});
+}
+
+static void run_wave(Experts *e, const Team *team) {
+    for (int64_t row = 0; row < e->wave.rows; row++) {
+        Slot slot = e->slots[e->wave.first + row];
+        e->x_rows[row] = e->packs_slots ? row_at(e->down, row) : row_at(e->x, slot.token);
+        e->factors[row] = slot.weight;
+    }
+    if (e->packs_slots) parallel_for(team, e->wave.rows, e->hidden, pack_slots, e);
+    apply_experts(e, team);
     parallel_for(team, divide_up(e->hidden, SUM_COLUMNS), e->wave.rows * SUM_COLUMNS, add_slots, e);
 }
 
-int moe_experts(const ExpertsArgs *args, const Team *team) {
-    const int64_t tokens = args->x.shape[0], hidden = args->x.shape[1], top_k = args->ids.shape[1];
-    const int64_t experts = args->down.data.shape[0], intermediate = args->down.inputs;
-    const int64_t projected = args->gate_up.data.shape[1];
-    const int64_t packed_hidden = packed_width(&args->gate_up), packed_intermediate = packed_width(&args->down);
-    const int64_t token_bytes = (pitch_for(packed_hidden) + pitch_for(hidden)) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
-    const int64_t chunk = divide_up(tokens, divide_up(tokens, CHUNK_BYTES / token_bytes));
-    const int64_t slot_floats = pitch_for(projected) + pitch_for(packed_intermediate) + pitch_for(packed_hidden);
+static Experts start_experts(const ExpertsArgs *args, Scratch *scratch) {
+    Experts e = {.args = args, .experts = args->down.data.shape[0], .hidden = args->gate_up.inputs, .intermediate = args->down.inputs};
+    e.packed_hidden = packed_width(&args->gate_up);
+    e.offsets = allocate(scratch, e.experts + 1, sizeof *e.offsets);
+    return e;
+}
 
+// Room to take `rows` rows through their experts, a wave at a time.
+static void allocate_waves(Experts *e, Scratch *scratch, int64_t rows) {
+    const int64_t projected = e->args->gate_up.data.shape[1], packed_intermediate = packed_width(&e->args->down);
+    const int64_t row_floats = pitch_for(projected) + pitch_for(packed_intermediate) + pitch_for(e->packed_hidden);
+    e->wave = allocate_wave(scratch, e->offsets, e->experts, rows, row_floats);
+    e->x_rows = allocate(scratch, e->wave.capacity, sizeof *e->x_rows);
+    e->activated_rows = allocate(scratch, e->wave.capacity, sizeof *e->activated_rows);
+    e->factors = allocate(scratch, e->wave.capacity, sizeof *e->factors);
+    e->gate_up = allocate_rows(scratch, e->wave.capacity, projected);
+    e->activated = allocate_rows(scratch, e->wave.capacity, packed_intermediate);
+    e->down = allocate_rows(scratch, e->wave.capacity, e->packed_hidden);
+}
+
+int moe_experts(const ExpertsArgs *args, const Team *team) {
     Scratch scratch = {0};
-    Experts e = {.args = args, .experts = experts, .hidden = hidden, .intermediate = intermediate, .top_k = top_k};
-    e.packs_slots = args->weight_at == AT_INPUT && matmul_of(&args->gate_up)->rounds_rows_to_fp8;
-    e.x = allocate_rows(&scratch, e.packs_slots ? 0 : chunk, packed_hidden);
+    Experts e = start_experts(args, &scratch);
+    const int64_t tokens = args->x.shape[0], hidden = e.hidden, top_k = e.top_k = args->ids.shape[1];
+    const int64_t token_bytes = (pitch_for(e.packed_hidden) + pitch_for(hidden)) * sizeof(float) + top_k * (sizeof(int32_t) + sizeof(Slot));
+    const int64_t chunk = divide_up(tokens, divide_up(tokens, CHUNK_BYTES / token_bytes));
+
+    e.packs_slots = args->weight_at == AT_INPUT && matmul_of(&args->gate_up)->rounds_rows_to_fp8 && !args->x_scale.address;
+    e.x = allocate_rows(&scratch, e.packs_slots ? 0 : chunk, e.packed_hidden);
     e.sums = allocate_rows(&scratch, chunk, hidden);
     e.ids = allocate(&scratch, chunk * top_k, sizeof *e.ids);
-    e.offsets = allocate(&scratch, experts + 1, sizeof *e.offsets);
     e.slots = allocate(&scratch, chunk * top_k, sizeof *e.slots);
-    e.wave = allocate_wave(&scratch, e.offsets, experts, chunk * top_k, slot_floats);
-    e.x_rows = allocate(&scratch, e.wave.capacity, sizeof *e.x_rows);
-    e.activated_rows = allocate(&scratch, e.wave.capacity, sizeof *e.activated_rows);
-    e.factors = allocate(&scratch, e.wave.capacity, sizeof *e.factors);
-    e.gate_up = allocate_rows(&scratch, e.wave.capacity, projected);
-    e.activated = allocate_rows(&scratch, e.wave.capacity, packed_intermediate);
-    e.down = allocate_rows(&scratch, e.wave.capacity, packed_hidden);
+    allocate_waves(&e, &scratch, chunk * top_k);
     if (scratch.failed) return release(&scratch);
 
     for (e.first_token = 0; e.first_token < tokens; e.first_token += chunk) {

@@ -19,6 +19,7 @@
 #include "swiglu.c"
 #include "grouped_gemm.c"
 #include "experts.c"
+#include "masked_experts.c"
 #include "router_logits.c"
 #include "layer.c"
 

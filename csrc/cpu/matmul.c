@@ -68,7 +68,9 @@ static bool takes_dots(const Matrix *w) { return llabs(w->data.input_step) <= ll
 static void multiply(const Product *p) { (takes_dots(&p->w) ? multiply_by_dots : multiply_by_outer_products)(p); }
 #endif
 
+#include "matmul/fp8_rows.h"
+
 uintptr_t moe_matmul(void) {
-    static const Matmul matmul = {packed_width, pack, gather, multiply, takes_dots, SCALING == BY_BLOCK};
+    static const Matmul matmul = {packed_width, pack, gather, multiply, takes_dots, SCALING == BY_BLOCK, pack_fp8};
     return (uintptr_t)&matmul;
 }

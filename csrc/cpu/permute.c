@@ -2,11 +2,13 @@
 
 // Copies some tokens' ids to `copy`, with -1 for a skipped slot, and counts them in `counts` [experts + 1].
 // Later steps read the copy, so they stay in bounds even if another thread changes the ids meanwhile.
-static void count_ids(const Tensor *ids, int64_t first_token, int64_t tokens, int64_t experts, int32_t *copy, int64_t *counts) {
+// If `map` is present, each id stands for its entry there.
+static void count_ids(const Tensor *ids, const Tensor *map, int64_t first_token, int64_t tokens, int64_t experts, int32_t *copy, int64_t *counts) {
     memset(counts, 0, (experts + 1) * sizeof *counts);
     for (int64_t token = first_token; token < first_token + tokens; token++) {
         for (int64_t k = 0; k < ids->shape[1]; k++) {
             int64_t id = index_at(ids, token, k);
+            if (map->address) id = id >= 0 && id < map->shape[0] ? index_at(map, id, 0) : -1;
             bool used = id >= 0 && id < experts;
             *copy++ = used ? id : -1;
             if (used) counts[id]++;
@@ -33,7 +35,7 @@ int moe_permute(const PermuteArgs *args, const Team *team) {
     int64_t *next_row = allocate(&scratch, experts + 1, sizeof *next_row);
     if (scratch.failed) return release(&scratch);
 
-    count_ids(&args->ids, 0, tokens, experts, row_of, next_row);
+    count_ids(&args->ids, &(Tensor){0}, 0, tokens, experts, row_of, next_row);
     offsets[0] = 0;
     for (int64_t expert = 0; expert < experts; expert++) {
         int64_t end = offsets[expert] + next_row[expert];

@@ -44,4 +44,5 @@ typedef struct {
     void (*multiply)(const Product *product);
     bool (*takes_dots)(const Matrix *w);  // and not outer products
     bool rounds_rows_to_fp8;
+    void (*pack_fp8)(float *to, Span codes, Span scales, int64_t inputs);  // if it does, or NULL
 } Matmul;
