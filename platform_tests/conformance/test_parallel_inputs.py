@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
+from moe_hal._dispatch import dispatcher
 from moe_hal._reference.inputs import random_fp8_rows
 from moe_hal._reference.probe import disagreement, probes_like
 from moe_hal.plugin import ExpertsCall, MaskedExpertsCall, framework_of, run_call
-from moe_hal.testing import random_routing, random_weights
+from moe_hal.testing import Target, assert_same_bits, random_routing, random_weights
 
 WEIGHTS = random_weights(3, 136, 16, "bfloat16")
 ROWS, SCALES = random_fp8_rows(np.random.default_rng(0), 12, 136)
@@ -68,6 +69,52 @@ def test_out_may_not_overlap_the_scales():
 def test_explain_takes_the_new_arguments():
     assert mh.explain(mh.masked_experts, PAIR, COUNTS, WEIGHTS).op == "masked_experts"
     assert mh.explain(mh.experts, (ROWS, SCALES), ROUTING, WEIGHTS, expert_map=MAP).op == "experts"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_warmup_prepares_them(target, dtype, monkeypatch):
+    if not target.fw.has_dtype("float8_e4m3fn"):
+        pytest.skip("this version has no FP8")
+    weights, config = target.weights(WEIGHTS.dequantize(dtype)), mh.RouterConfig(2)
+    rows, scales, expert_map = map(target.tensor, (ROWS, SCALES, np.array([-1, -1, 2, 0, 1], np.int32)))
+    mh.warmup(weights, config, max_tokens=16, expert_map=expert_map, fp8_x=True, capacity=4)
+    monkeypatch.setattr(dispatcher, "choose", lambda call, forced: pytest.fail(f"{type(call).__name__} was planned"))
+
+    def out(shape):
+        return None if dtype == "bfloat16" else target.tensor(np.zeros(shape), dtype)
+
+    routing = mh.route(target.tensor(np.zeros((12, 5)), "float32"), config)
+    mh.experts((rows, scales), routing, weights, expert_map=expert_map, out=out(X.shape))
+    mh.masked_experts(tuple(map(target.tensor, PAIR)), target.tensor(COUNTS), weights, out=out(BLOCKS.shape))
+
+
+def test_pytorch_records_them_with_true_fakes():
+    torch = pytest.importorskip("torch")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    target = Target("torch")
+    weights = target.weights(WEIGHTS.quantize("fp8_block"))
+
+    def run(rows, scales, factors, ids, expert_map, counts, out):
+        blocks = rows.view(3, 4, -1), scales.view(3, 4, -1)
+        mapped = mh.experts((rows, scales), (factors, ids), weights, expert_map=expert_map)
+        return mapped, mh.masked_experts(blocks, counts, weights), mh.masked_experts(blocks, counts, weights, out=out)
+
+    arrays = ROWS, SCALES, *ROUTING, MAP, np.full(3, 4), np.zeros(BLOCKS.shape, "float16")
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")(*map(target.tensor, arrays))
+    for result, expected in zip(compiled, run(*(target.tensor(array.copy()) for array in arrays)), strict=True):
+        assert_same_bits(result, expected)
+
+    checked = []
+
+    class Checker(torch.fx.Interpreter):
+        def call_function(self, op, args, kwargs):
+            if getattr(op, "namespace", "") == "moe_hal":
+                checked.append(torch.library.opcheck(op, args, kwargs, test_utils="test_faketensor"))
+            return op(*args, **kwargs)
+
+    Checker(make_fx(run)(*map(target.tensor, arrays))).run(*map(target.tensor, arrays))
+    assert len(checked) == 3
 
 
 def _with_counts(call, counts):

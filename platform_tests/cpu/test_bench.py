@@ -40,6 +40,21 @@ def test_every_op_is_timed_beside_its_composite(target, capsys):
     assert results["experts"]["ratios"]["read_rate"] > 0
 
 
+def test_fp8_rows_and_a_map_reach_the_timed_calls(capsys, monkeypatch):
+    timed = []
+
+    def note(target, contenders, rounds):
+        timed.append(contenders["moe_hal"][0])
+        return dict.fromkeys(contenders, SimpleNamespace(seconds=1, graph=False))
+
+    monkeypatch.setattr(_cases, "time_in_turns", note)
+    options = "--framework", "numpy", "--tokens", "3", "--fp8-x", "--expert-map"
+    results = report_of(capsys, *options, "--op", "experts", "masked_experts")["results"]
+    assert all("composite" in result["ratios"] for result in results)
+    assert [call.args[0][0].dtype for call in timed] == ["float8_e4m3fn"] * 2
+    assert timed[0].keywords["expert_map"].tolist() == list(range(16))
+
+
 def test_ratios_of_known_times(capsys, monkeypatch):
     pytest.importorskip("transformers")
     seconds = {"moe_hal": 2, "composite": 3, "eager": 10, "grouped_mm": 8}

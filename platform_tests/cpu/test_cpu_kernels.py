@@ -49,9 +49,7 @@ def test_conformance(op, instruction_set):
     cases = [case for case in conformance.cases(op) if not (case.large or case.extra)]
     results = [conformance.run(case, Target("numpy"), "cpu") for case in cases]
     assert results
-    # What the kernels do not list is pinned in expected_support/. Any other refusal is a build that failed.
-    faults = [str(result) for result in results if result.status in ("fail", "unsupported")]
-    assert [fault for fault in faults if not (fault.startswith("unsupported") and "does not take" in fault)] == []
+    assert [str(result) for result in results if result.status in ("fail", "unsupported")] == []
 
 
 @LAYOUTS
@@ -99,6 +97,25 @@ def test_the_arithmetic_of_the_remaining_builds(quantization, layout):
     w = random_weights(len(counts), inputs, 32, "bfloat16", quantization=quantization, layout=layout)
     ids = np.repeat(np.arange(len(counts)), counts)[:, None]
     check_experts(normal((len(ids), inputs), "bfloat16"), (np.ones(ids.shape, np.float32), ids), w)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8_block", "int4"])
+@pytest.mark.parametrize("fp8_x", [False, True])
+def test_masked_rows_get_the_bits_of_experts_and_dead_ones_are_left_alone(quantization, fp8_x):
+    counts, hidden = np.array([100, 0, 1, 7]), 160  # the first expert spans two blocks
+    weights = random_weights(4, hidden, 32, "bfloat16", biases=True)
+    if quantization:
+        weights = weights.quantize(quantization, **({"group_size": 32} if quantization == "int4" else {}))
+    parts = [normal((4, 101, hidden), "float8_e4m3fn" if fp8_x else "bfloat16")]
+    parts += [abs(normal((4, 101, 2), "float32"))] * fp8_x
+    is_live, out = np.arange(101) < counts[:, None], np.full((4, 101, hidden), 7, "bfloat16")
+    mh.masked_experts(tuple(parts) if fp8_x else parts[0], counts, weights, out=out, backend="cpu:fused")
+    assert (out[~is_live] == 7).all()
+
+    live, ids = tuple(part[is_live] for part in parts), 3 - np.nonzero(is_live)[0][:, None]
+    routing, expert_map = (np.ones(ids.shape), ids), np.arange(4)[::-1]
+    y = mh.experts(live if fp8_x else live[0], routing, weights, expert_map=expert_map, backend="cpu:fused")
+    assert_same_bits(out[is_live], y)
 
 
 @builds.on(builds.REAL)

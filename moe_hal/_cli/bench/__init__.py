@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=QUANTIZATIONS, help="of moe_hal's weights; peers stay unquantised")
     add("--group-size", type=_group_size, help="for int4 and int8: 32, 64, 128 or channel (default: quantize's)")
     add("--zero-point", action="store_true", help="for int4")
+    add("--fp8-x", action="store_true", help="give moe_hal's experts and masked_experts FP8 rows; peers keep floats")
+    add("--expert-map", action="store_true", help="give moe_hal's experts a map, in which every expert is present")
     add("--platform", help="fail if this platform is absent (default: the best present)")
     add("--framework", choices=FRAMEWORKS, help="default: PyTorch, which has the peers, then Paddle, then NumPy")
     add("--rounds", type=_count, default=5, help="each figure is the median of this many (default: 5)")
@@ -91,8 +93,11 @@ def run(args: argparse.Namespace) -> int:
     check_count("--tokens", max(tokens), MAX_ROWS // max(shape.top_k for _, shape in shapes))
     if args.quantization is None and (args.group_size or args.zero_point):
         raise ValueError("--group-size or --zero-point is given; expected --quantization with it")
+    if args.fp8_x and args.dtype != "bfloat16":
+        raise ValueError(f"--dtype is {args.dtype}; expected bfloat16 with --fp8-x")
     weights = args.dtype, args.layout, args.quantization
     options = _cases.Options(tokens, args.op or OPS, *weights, args.rounds, args.group_size, args.zero_point)
+    options = options._replace(fp8_x=args.fp8_x, expert_map=args.expert_map)
     if (
         args.quantization
         and args.layout not in format_named(args.quantization, isinstance(args.group_size, int)).layouts

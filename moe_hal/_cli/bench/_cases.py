@@ -39,6 +39,8 @@ class Options(NamedTuple):
     rounds: int
     group_size: int | str | None = None
     zero_point: bool = False
+    fp8_x: bool = False
+    expert_map: bool = False
 
     def quantized(self, weights: mh.ExpertWeights) -> mh.ExpertWeights:
         if self.quantization is None:
@@ -109,6 +111,9 @@ class Bench:
         rows, _, row_of = mh.permute(batches[0].x, batches[0].ids, self.shape.experts)
         yield Case("unpermute", [partial(mh.unpermute, rows, row_of, batches[0].routing_weights)], {})
 
+    def _states(self, x: Any) -> Any:
+        return _inputs.as_fp8(self.target, x) if self.options.fp8_x else x
+
     def experts(self, batches: list[Batch]) -> Iterator[Case]:
         def calls_of(peer: _peers.Peer, layers: list[mh.ExpertWeights], dtype: str) -> Calls:
             runs = [peer(layer) for layer in layers]
@@ -119,7 +124,9 @@ class Bench:
             **{name: partial(calls_of, peer, self.plain, self.options.dtype) for name, peer in peers.items()},
             **{name: partial(calls_of, peer, self.fp32, "float32") for name, peer in fp32_peers.items()},
         }
-        calls = [partial(mh.experts, b.x, (b.routing_weights, b.ids), self.layers[b.layer]) for b in batches]
+        expert_map = self.target.tensor(np.arange(self.shape.experts), "int32") if self.options.expert_map else None
+        run = partial(mh.experts, expert_map=expert_map)
+        calls = [partial(run, self._states(b.x), (b.routing_weights, b.ids), self.layers[b.layer]) for b in batches]
         yield Case("experts", calls, rivals)
 
     def masked_experts(self, batches: list[Batch]) -> Iterator[Case]:
@@ -129,7 +136,7 @@ class Bench:
         if tokens > _MOST_CAPACITY:
             return
         x = _inputs.normal(self.target, (tokens, self.shape.hidden), self.options.dtype)
-        x = fw.take(x, self.target.tensor(np.tile(np.arange(tokens), (experts, 1)), "int32"))
+        x = self._states(fw.take(x, self.target.tensor(np.tile(np.arange(tokens), (experts, 1)), "int32")))
         for batch in batches:
             counts = self.target.tensor(np.bincount(to_numpy(batch.ids).reshape(-1), minlength=experts), "int32")
             calls.append(partial(mh.masked_experts, x, counts, self.layers[batch.layer]))

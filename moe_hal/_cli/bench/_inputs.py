@@ -10,8 +10,9 @@ import numpy as np
 
 from moe_hal import ExpertWeights
 from moe_hal._cli._shapes import Shape
+from moe_hal._formats import FP8_BLOCK
 from moe_hal._frameworks import ITEM_SIZE, Tensor
-from moe_hal.testing import Target, random_routing
+from moe_hal.testing import Target, random_routing, to_numpy
 
 # Small layers are timed as a stack of about this size, as a real model's would be.
 STACK_BYTES = 512 << 20
@@ -36,6 +37,12 @@ def layer_count(shape: Shape, dtype: str) -> int:
 
 def normal(target: Target, shape: tuple[int, ...], dtype: str, seed: int = 0) -> Tensor:
     return target.tensor(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
+
+
+def as_fp8(target: Target, x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 rows and scales for values from `normal`, which one scale keeps within e4m3's range."""
+    scales = np.full((*x.shape[:-1], -(-x.shape[-1] // FP8_BLOCK)), 1 / 64, np.float32)
+    return target.tensor(to_numpy(x).astype(np.float32) * 64, "float8_e4m3fn"), target.tensor(scales)
 
 
 def _matrices(target: Target, experts: int, outputs: int, inputs: int, dtype: str, seed: int) -> Tensor:
