@@ -73,7 +73,7 @@ typedef struct {
     Tensor addend;  // fp32 rows that the tokens' sums start from, if it is present
     Tensor x_scale, expert_map;  // optional; with `x_scale`, `x` is FP8
     Tensor counts;               // for masked_experts, in place of the routing
-} ExpertsArgs;
+} ExpertsArgs, MaskedExpertsArgs;
 
 typedef struct {
     Tensor x, out;
@@ -96,7 +96,7 @@ int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team);
 int moe_swiglu(const SwigluArgs *args, const Team *team);
 int moe_unpermute(const UnpermuteArgs *args, const Team *team);
 int moe_experts(const ExpertsArgs *args, const Team *team);
-int moe_masked_experts(const ExpertsArgs *args, const Team *team);
+int moe_masked_experts(const MaskedExpertsArgs *args, const Team *team);
 int moe_router_logits(const RouterLogitsArgs *args, const Team *team);
 int moe_layer(const LayerArgs *args, const Team *team);
 

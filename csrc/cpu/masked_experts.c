@@ -32,7 +32,7 @@ static void write_live_rows(const void *context, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row++) write_floats(live_row(m, &e->args->out, row), row_at(e->down, row), e->hidden);
 }
 
-int moe_masked_experts(const ExpertsArgs *args, const Team *team) {
+int moe_masked_experts(const MaskedExpertsArgs *args, const Team *team) {
     const int64_t capacity = args->x.shape[1];
     Scratch scratch = {0};
     MaskedExperts m = {start_experts(args, &scratch)};

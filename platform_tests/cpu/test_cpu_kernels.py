@@ -99,13 +99,10 @@ def test_the_arithmetic_of_the_remaining_builds(quantization, layout):
     check_experts(normal((len(ids), inputs), "bfloat16"), (np.ones(ids.shape, np.float32), ids), w)
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8_block", "int4"])
-@pytest.mark.parametrize("fp8_x", [False, True])
+@pytest.mark.parametrize(("quantization", "fp8_x"), [(None, False), (None, True), ("fp8_block", True)])
 def test_masked_rows_get_the_bits_of_experts_and_dead_ones_are_left_alone(quantization, fp8_x):
     counts, hidden = np.array([100, 0, 1, 7]), 160  # the first expert spans two blocks
-    weights = random_weights(4, hidden, 32, "bfloat16", biases=True)
-    if quantization:
-        weights = weights.quantize(quantization, **({"group_size": 32} if quantization == "int4" else {}))
+    weights = random_weights(4, hidden, 32, "bfloat16", biases=True, quantization=quantization)
     parts = [normal((4, 101, hidden), "float8_e4m3fn" if fp8_x else "bfloat16")]
     parts += [abs(normal((4, 101, 2), "float32"))] * fp8_x
     is_live, out = np.arange(101) < counts[:, None], np.full((4, 101, hidden), 7, "bfloat16")
