@@ -229,6 +229,7 @@ def hold_weights(gate_up: Tensor, down: Tensor, **fields: Any) -> ExpertWeights:
         if name not in _FIELDS:
             raise TypeError(f"{name} is not a field of ExpertWeights")
         fill(weights, name, value)
+    fill(weights, "activation", as_activation(fields.get("activation", "silu")))
     return weights
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import paddle
 
-from moe_hal import ExpertWeights, RouterConfig, UnsupportedError, experts, layer, route, router_logits
+from moe_hal import Activation, ExpertWeights, RouterConfig, UnsupportedError, experts, layer, route, router_logits
 from moe_hal.plugin import Tensor, hold_weights
 
 __all__ = ["accelerate"]
@@ -40,11 +40,11 @@ def _linear(owner: Any, name: str) -> Any:
     return _plain(owner._sub_layers.get(name), name, "Linear")
 
 
-def _activation(config: Any, is_mlp: bool) -> str:
+def _activation(config: Any, is_mlp: bool) -> Activation:
     name = "silu" if is_mlp and config.get("fuse_swiglu", False) else config.hidden_act
     if name not in _KIND_OF_ACT:
         raise UnsupportedError(f"its activation is {name!r}; expected {', '.join(_KIND_OF_ACT)}")
-    return _KIND_OF_ACT[name]
+    return Activation(_KIND_OF_ACT[name])
 
 
 class _Stack:
@@ -74,7 +74,7 @@ class _Stack:
 class _Mlps:
     """A list of PaddleFormers' MLPs as `ExpertWeights`."""
 
-    def __init__(self, activation: str) -> None:
+    def __init__(self, activation: Activation) -> None:
         self._activation = activation
         self._stacks = {field: _Stack() for field in ("gate_up", "gate_up_bias", "down", "down_bias")}
 

@@ -449,3 +449,12 @@ def test_a_call_that_only_looks_like_a_repeat_is_not_served_as_one(add_backends,
         after_repeats()
     with pytest.raises(RuntimeError, match="needs a gradient"):
         run()
+
+
+@pytest.mark.parametrize("fields", [{}, {"activation": "gelu"}])
+def test_held_weights_take_an_activations_name(fields):
+    rng = np.random.default_rng(0)
+    x, gate_up, down = (rng.standard_normal(shape, np.float32) for shape in ((3, 8), (2, 16, 8), (2, 8, 8)))
+    routing = np.ones((3, 1), np.float32), np.zeros((3, 1), np.int32)
+    held, made = (mh.experts(x, routing, make(gate_up, down, **fields)) for make in (hold_weights, mh.ExpertWeights))
+    assert np.array_equal(held, made)
