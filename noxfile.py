@@ -128,6 +128,14 @@ def paddleformers(session: nox.Session) -> None:
     pytest(session, "platform_tests/paddleformers/check_paddleformers.py")
 
 
+@without_accelerator
+def vllm(session: nox.Session) -> None:
+    """Run the plugin in the real vLLM on the CPU, without the gigabytes of CUDA packages that vLLM asks for."""
+    install(session, *group("torch", "vllm"))
+    session.install("--no-compile", "--no-deps", *group("vllm-no-deps"))
+    pytest(session, "platform_tests/vllm_engine")
+
+
 @nox.session(name="paddle-gpu")
 def paddle_gpu(session: nox.Session) -> None:
     """Run the Paddle tests on PyPI's paddlepaddle-gpu (3 GB). It needs no GPU, and uses one if it can."""

@@ -31,7 +31,7 @@ from moe_hal._dispatch.dispatcher import run_primitive
 from moe_hal._dispatch.parts import layer_from_parts
 from moe_hal._dispatch.platform import hardware_of, platform_of
 from moe_hal._dispatch.tracing import run_call
-from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, round_rows_to_fp8
+from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, int4_from_awq, round_rows_to_fp8
 from moe_hal._frameworks import CPU, FLOATS, INDICES, ITEM_SIZE, Device, Framework, Tensor, framework_of
 from moe_hal._frameworks.checks import check_stored_tensor as check_tensor
 from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
@@ -50,6 +50,7 @@ from moe_hal._kit.vendor import (
     swiglu_objection,
     vendor_kernel,
 )
+from moe_hal._warmup import token_counts
 
 __all__ = [
     "CPU",
@@ -102,6 +103,7 @@ __all__ = [
     "hold_weights",
     "host_bounds",
     "in_range",
+    "int4_from_awq",
     "join_chunks",
     "layer_from_parts",
     "lead_tensor",
@@ -117,6 +119,7 @@ __all__ = [
     "scratch_values",
     "spread",
     "swiglu_objection",
+    "token_counts",
     "vendor_kernel",
     "warn_once",
 ]
