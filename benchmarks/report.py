@@ -1,7 +1,8 @@
-"""Writes the GPU figures of README.md and docs/benchmarks.md, and draws their chart, from benchmarks/results.
+"""Writes the figures of README.md and docs/benchmarks.md, and draws the GPU's chart, from benchmarks/results.
 
     python benchmarks/report.py               # from the stored runs
     python benchmarks/report.py results.json  # first stores the sections that hopper.py ran, in place of its card's
+    python benchmarks/report.py cpu.json      # first stores a run of cpu.py, in place of the last one on that build
 
 It needs no GPU. The chart needs matplotlib.
 """
@@ -38,7 +39,11 @@ def stored_runs() -> dict[str, Run]:
     return {card_name(run): run for run in runs}
 
 
-def store(run: Run) -> None:
+def stored_cpu_runs() -> list[Run]:
+    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob("cpu/*.json"), reverse=True)]
+
+
+def store(run: Run, name: str) -> None:
     """With a row on each line, so that a diff shows which cases changed."""
 
     def text(value: Any) -> str:
@@ -47,7 +52,7 @@ def store(run: Run) -> None:
         return json.dumps(value)
 
     entries = ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in run.items())
-    (RESULTS / f"{card_name(run).lower()}.json").write_text(f"{{\n{entries}\n}}\n")
+    (RESULTS / f"{name}.json").write_text(f"{{\n{entries}\n}}\n")
 
 
 def value(key: str) -> Measure:
@@ -248,9 +253,82 @@ def regions(runs: Runs) -> dict[str, str]:
     return {"headlines": f"{headlines}\n\n{host_time(runs)}", "overview": "\n\n".join(overview), "cases": details(runs)}
 
 
+CPU_PEERS = {"ggml": ("ggml",), "SGLang": ("sglang",), "transformers": ("eager", "grouped_mm")}
+CPU_HEADLINES = (
+    ("bf16 over ggml", "bf16", "ggml"),
+    ("`int4` over ggml's Q4_0", "int4", "ggml"),
+    ("`mxfp4` over ggml's MXFP4", "mxfp4", "ggml"),
+    ("bf16 over SGLang", "bf16", "SGLang"),
+    ("`fp8_block` over SGLang", "fp8_block", "SGLang"),
+    ("bf16 over transformers", "bf16", "transformers"),
+)
+
+
+def cpu_speedup(row: Row, peer: str) -> float | None:
+    times = [row["ms"][name] for name in CPU_PEERS[peer] if name in row["ms"]]
+    return min(times) / row["ms"]["moe_hal"] if times else None
+
+
+def on_all_threads(run: Run) -> list[Row]:
+    most = max(row["threads"] for row in run["experts"])
+    return [row for row in run["experts"] if row["threads"] == most]
+
+
+def cpu_name(run: Run) -> str:
+    return f"`{run['build']}`, {on_all_threads(run)[0]['threads']} threads"
+
+
+def cpu_headlines(runs: Sequence[Run]) -> str:
+    def cell(run: Run, format: str, peer: str) -> str:
+        rows = [row for row in on_all_threads(run) if row["format"] == format]
+        found = [(row["tokens"], speedup) for row in rows if (speedup := cpu_speedup(row, peer))]
+        if not found:
+            return "-"
+        single = [speedup for tokens, speedup in found if tokens == 1]
+        text = f"{geometric_mean(speedup for _, speedup in found):.2f}x"
+        return f"{text} ({geometric_mean(single):.2f}x)" if single else text
+
+    lines = ([name, *(cell(run, format, peer) for run in runs)] for name, format, peer in CPU_HEADLINES)
+    header = ["Speed-up at 1 to 256 tokens (at one token)", *map(cpu_name, runs)]
+    return table(header, (line for line in lines if set(line[1:]) != {"-"}))
+
+
+def cpu_table(rows: Sequence[Row], across: str, peers: Sequence[str]) -> str:
+    """A line for each format and shape, with the time and each peer's ratio for each value of `across`."""
+    found = {(row["format"], row["shape"], row[across]): row for row in rows}
+    counts = sorted({row[across] for row in rows})
+    header = [name for n in counts for name in (f"{n} {across.removesuffix('s') if n == 1 else across}", *peers)]
+
+    def cells(row: Row | None) -> list[str]:
+        if row is None:
+            return ["-"] * (1 + len(peers))
+        return [figure(row["ms"]["moe_hal"]), *(figure(cpu_speedup(row, peer), True) for peer in peers)]
+
+    labels = sorted({key[:2] for key in found})
+    lines = ([*label, *(cell for n in counts for cell in cells(found.get((*label, n))))] for label in labels)
+    return table(["Format", "Shape", *header], lines, 2)
+
+
+def cpu_details(run: Run) -> str:
+    rows, single = on_all_threads(run), [row for row in run["experts"] if row["tokens"] == 1]
+    peers = [peer for peer in CPU_PEERS if any(cpu_speedup(row, peer) for row in rows)]
+    parts = [
+        f"### {cpu_name(run)} (ms)",
+        f"The processor is an {run['processor']}, with moe_hal {run['moe_hal']} and PyTorch {run['torch']}.",
+        cpu_table(rows, "tokens", peers),
+    ]
+    if len({row["threads"] for row in single}) > 1:
+        parts += ["One token takes these times on fewer threads.", cpu_table(single, "threads", ())]
+    return "\n\n".join(parts)
+
+
+def cpu_regions(runs: Sequence[Run]) -> dict[str, str]:
+    return {"cpu_headlines": cpu_headlines(runs), "cpu_cases": "\n\n".join(map(cpu_details, runs))}
+
+
 def rewritten(page: str, runs: Runs) -> str:
     """`page` with fresh text between each `<!-- report.py: NAME -->` and the next `<!-- end -->`."""
-    texts = regions(runs)
+    texts = regions(runs) | cpu_regions(stored_cpu_runs())
     region = r"(<!-- report\.py: (\w+) -->).*?(<!-- end -->)"
     return re.sub(region, lambda found: f"{found[1]}\n\n{texts[found[2]]}\n\n{found[3]}", page, flags=re.DOTALL)
 
@@ -294,10 +372,13 @@ def draw(runs: Runs) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("results", type=Path, nargs="?", help="the JSON that hopper.py wrote")
+    parser.add_argument("results", type=Path, nargs="?", help="the JSON that hopper.py or cpu.py wrote")
     if results := parser.parse_args().results:
         run = json.loads(results.read_text())
-        store(stored_runs().get(card_name(run), {}) | run)
+        if "processor" in run:
+            store(run, f"cpu/{run['build']}")
+        else:
+            store(stored_runs().get(card_name(run), {}) | run, card_name(run).lower())
     runs = stored_runs()
     for page in PAGES:
         page.write_text(rewritten(page.read_text(encoding="utf-8"), runs), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The GPU figures in the README and the docs are those of the stored runs."""
+"""The figures in the README and the docs are those of the stored runs."""
 
 import pytest
 
@@ -33,3 +33,18 @@ def test_a_section_that_one_card_ran_is_summed_up_for_that_card():
     assert "a new count cost 50 µs where a repeated one cost 40 µs" in regions["headlines"]
     assert "| int4 | tiny | 2 | 5.00 | 5.00 | 10.0 | **0.50x** |" in regions["cases"]
     assert "| int4 | tiny | 3 | 5.00 | - | 10.0 | - |" in regions["cases"]
+
+
+def test_a_cpu_run_is_summed_up_on_all_its_threads_against_each_peer_s_best():
+    def row(tokens, threads, **ms):
+        return {"shape": "tiny", "format": "bf16", "tokens": tokens, "threads": threads, "ms": ms}
+
+    rows = [
+        row(1, 1, moe_hal=8, ggml=800),
+        row(1, 4, moe_hal=2, ggml=1),
+        row(16, 4, moe_hal=3, ggml=24, eager=9, grouped_mm=6),
+    ]
+    regions = report.cpu_regions([{"processor": "X", "build": "avx2", "moe_hal": "1", "torch": "2", "experts": rows}])
+    assert "| bf16 over ggml | 2.00x (0.50x) |\n| bf16 over transformers | 2.00x |" in regions["cpu_headlines"]
+    assert "| bf16 | tiny | 2.00 | **0.50x** | - | 3.00 | 8.00x | 2.00x |" in regions["cpu_cases"]
+    assert "| bf16 | tiny | 8.00 | 2.00 |" in regions["cpu_cases"]
