@@ -37,13 +37,23 @@ def _has_views() -> bool:
     return bool(paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG])
 
 
+def _empty(shape: Sequence[int], dtype: Any, place: Any) -> Tensor:
+    if dtype is _FP8 and 0 in shape and place.is_custom_place():
+        # A device that lacks the kernel has the CPU make it, and a tensor with no values is never moved back.
+        tensor = paddle._C_ops.empty([1], dtype, place)
+        tensor.get_tensor()._set_dims(list(shape))
+        return tensor
+    # paddle.empty can only allocate on the default device in 2.6.
+    return paddle._C_ops.empty(list(shape), dtype, place)
+
+
 def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     """The same memory as another dtype of its width, for kernels that move values but lack their dtype."""
     if _has_views():
         return tensor.view(dtype)
     # `view` needs the flag, which is process-wide: switching it on here would hand views to other threads.
     if 0 in tensor.shape:
-        return paddle._C_ops.empty(list(tensor.shape), dtype, tensor.place)
+        return _empty(tensor.shape, dtype, tensor.place)
     alias = paddle._C_ops.empty([1], dtype, tensor.place)
     dense = alias.get_tensor()
     code = dense._dtype()
@@ -157,8 +167,7 @@ class PaddleFramework(Framework):
         return bool(not tensor.stop_gradient and paddle.is_grad_enabled())
 
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
-        # paddle.empty can only allocate on the default device in 2.6.
-        return paddle._C_ops.empty(list(shape), _DTYPES[dtype], like.place)
+        return _empty(shape, _DTYPES[dtype], like.place)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return self.full(shape, 0, dtype, like)
