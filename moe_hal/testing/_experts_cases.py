@@ -24,7 +24,7 @@ from moe_hal._reference.inputs import (
     without_fp8_ties,
 )
 from moe_hal.testing import reference
-from moe_hal.testing._memory import VIEWS, poison
+from moe_hal.testing._memory import poison, views_on
 from moe_hal.testing._trial import Case, Trial, recipe_words, with_bad_indices
 
 # (E, H, I, K)
@@ -270,8 +270,8 @@ def _check_updates(layer: Layer, trial: Trial) -> None:
 
 
 def _check_out(layer: Layer, trial: Trial) -> None:
-    weights = layer.weights()
-    for view, tokens in zip(VIEWS * 2, (33,) * len(VIEWS) + (131,) * 3, strict=False):
+    weights, views = layer.weights(), views_on(trial.target)
+    for view, tokens in zip(views * 2, (33,) * len(views) + (131,) * 3, strict=False):
         with trial.step(f"{tokens} tokens, out: {view.name}", view, only=("out",)):
             x, routing = layer.inputs(tokens)
             routing.ids[-1] = -1

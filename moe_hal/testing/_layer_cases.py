@@ -21,7 +21,7 @@ from moe_hal._reference.routing import is_clear_choice
 from moe_hal.testing import _experts_cases as of_experts
 from moe_hal.testing import reference
 from moe_hal.testing._experts_cases import Layer
-from moe_hal.testing._memory import VIEWS, poison
+from moe_hal.testing._memory import poison, views_on
 from moe_hal.testing._trial import Case, Trial, with_bad_indices
 
 
@@ -247,7 +247,7 @@ def _check_updates(block: _Block, trial: Trial) -> None:
 def _check_out(block: _Block, trial: Trial) -> None:
     arguments = block.arguments(33)
     x = arguments["x"]
-    for view in VIEWS:
+    for view in views_on(trial.target):
         with trial.step(f"out: {view.name}", view, only=("out",)):
             moved, placed = trial.upload(arguments | {"out": poison(x.shape, x.dtype)})
             require(layer(**moved, backend=trial.backend) is moved["out"], "the result is not out")

@@ -97,6 +97,11 @@ def _has_views(target: Target) -> bool:
     return target.fw.pointer(buffer[:1]) == target.fw.pointer(buffer)
 
 
+def views_on(target: Target) -> tuple[View, ...]:
+    """Where slices are copies, every view is the same plain tensor, and one stands for all."""
+    return VIEWS if _has_views(target) else VIEWS[:1]
+
+
 def place(target: Target, array: Any, view: View = PLAIN) -> Placed:
     view = view if _has_views(target) else PLAIN
     original = poison(view.buffer_shape(array.shape), array.dtype)

@@ -17,13 +17,13 @@ from moe_hal._frameworks import Tensor
 from moe_hal._reference.accuracy import assert_close, assert_same_bits, require, to_numpy
 from moe_hal.testing._memory import (
     PLAIN,
-    VIEWS,
     Placed,
     View,
     guarded_allocations,
     place,
     place_far_apart,
     poison_allocator,
+    views_on,
 )
 from moe_hal.testing._target import Target
 
@@ -97,7 +97,7 @@ class Trial:
 
     def on_views(self, check: Callable[[], object], *groups: tuple[str, ...]) -> None:
         """Run `check` with each group of arguments in each kind of view."""
-        for view in VIEWS:
+        for view in views_on(self.target):
             for group in groups:
                 with self.step(f"{', '.join(group)}: {view.name}", view, group):
                     check()

@@ -61,6 +61,7 @@ CALLS = {
 
 @pytest.mark.parametrize("entry", CALLS)
 def test_input_beyond_the_limits_is_refused_before_anything_is_allocated(entry):
+    mh.explain(mh.swiglu, X[:1])  # or the backends' imports would count
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match="expected"):

@@ -1,5 +1,6 @@
 """Tests for a process in which Paddle has loaded the host-memory intel_hpu. test_host_device.py starts it."""
 
+import functools
 import json
 import re
 
@@ -11,14 +12,23 @@ import moe_hal as mh
 from moe_hal._cli import main
 from moe_hal._frameworks import Device
 from moe_hal.testing import Target, assert_close, conformance, random_routing, random_weights, reference
+from moe_hal.testing._trial import Trial
 
 HPU = Target("paddle", Device("intel_hpu", 0))
-# The large cases need strided views. Batch invariance goes token by token, so one dtype of it has to do here.
+
+
+def is_run_here(case):
+    """Each op costs 40 times what it does on the CPU, because Paddle starts a thread for every copy there and back."""
+    if case.large or re.search("batch invariance, (?!float16)", case.name):  # the large ones need strided views
+        return False
+    # The composites read a format in grouped_gemm alone, so its variations need not be repeated in whole layers.
+    return not case.extra or case.op == "grouped_gemm" or case.name.startswith("updates in place")
+
+
 CASES = [
-    case for case in conformance.cases() if not case.large and not re.match("batch invariance, (?!float16)", case.name)
+    pytest.param(case, marks=[pytest.mark.full] if index % 8 else [])
+    for index, case in enumerate(filter(is_run_here, conformance.cases()))
 ]
-# Paddle copies to the CPU and back for each kernel that this device lacks, which is slow. The quick run takes a sample.
-CASES = [pytest.param(case, marks=[pytest.mark.full] if index % 6 else []) for index, case in enumerate(CASES)]
 
 
 def layer(target):
@@ -103,6 +113,11 @@ def test_weights_and_records_are_written_on_their_own_device(second_device):
     assert_close(record.read(0, positions), ids, 0)
 
 
+def test_fp8_tensors_with_no_rows_stay_on_the_device():
+    rows = HPU.tensor(np.zeros((0, 128)), "float8_e4m3fn")
+    assert {HPU.fw.device(tensor) for tensor in (rows, HPU.fw.clone(rows))} == {HPU.device}
+
+
 def test_wrong_vendor_op_is_demoted_and_fails_the_suite(monkeypatch):
     install_ops(monkeypatch, paddlenlp_ops("exclusive range"))
     with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):
@@ -115,5 +130,7 @@ def test_conformance(monkeypatch, case):
     """The vendor's op serves what it can, and the composites the rest."""
     install_ops(monkeypatch, paddlenlp_ops(None))
     key_operands_by_address(monkeypatch)
-    result = conformance.run(case, HPU)
+    # The arithmetic is the CPU's, where the same cases show that a second call repeats the bits.
+    monkeypatch.setattr(Trial, "run", functools.partialmethod(Trial.run, repeat=False))
+    result = conformance.run(case, HPU, "composite" if "batch invariance" in case.name else conformance.DEFAULT)
     assert result.status == "pass", str(result)
