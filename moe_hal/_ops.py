@@ -293,9 +293,24 @@ def masked_experts(
     return outside_paddle_graph(_make_and_run, rows, backend, _masked_experts_call, counts, weights, scales, out)
 
 
-def _layer_call(x: Tensor, config: RouterConfig, record: Any, **arguments: Any) -> LayerCall:
+def _layer_call(
+    x: Tensor,
+    router_weight: Tensor,
+    config: RouterConfig,
+    weights: ExpertWeights,
+    selection_bias: Tensor | None,
+    logit_bias: Tensor | None,
+    shared: ExpertWeights | None,
+    shared_gate: Tensor | None,
+    replay_ids: Tensor | None,
+    record: Any,
+    weight_at: str,
+    batch_invariant: bool,
+    out: Tensor | None,
+) -> LayerCall:
     _check_config(config)
-    return LayerCall(adapter_for(x, "x"), x, config=config, returns_ids=record is not None, **arguments)
+    parts = x, router_weight, config, weights, selection_bias, logit_bias, shared, shared_gate, replay_ids
+    return LayerCall(adapter_for(x, "x"), *parts, weight_at, batch_invariant, record is not None, out)
 
 
 def run_layer(call: LayerCall, record: Any, backend: str | None) -> Tensor:
@@ -305,8 +320,8 @@ def run_layer(call: LayerCall, record: Any, backend: str | None) -> Tensor:
     return output
 
 
-def _make_and_run_layer(x: Tensor, config: RouterConfig, record: Any, backend: str | None, arguments: Any) -> Tensor:
-    return run_layer(_layer_call(x, config, record, **arguments), record, backend)
+def _make_and_run_layer(x: Tensor, backend: str | None, parts: Sequence[Any], record: Any, *options: Any) -> Tensor:
+    return run_layer(_layer_call(x, *parts, record, *options), record, backend)
 
 
 def layer(
@@ -336,19 +351,8 @@ def layer(
         record: Receives the ids: an integer tensor [T,K], or a function of them.
         weight_at, batch_invariant, out: As in `experts`. Invariance covers the router too.
     """
-    arguments = {
-        "router_weight": router_weight,
-        "weights": weights,
-        "selection_bias": selection_bias,
-        "logit_bias": logit_bias,
-        "shared": shared,
-        "shared_gate": shared_gate,
-        "replay_ids": replay_ids,
-        "weight_at": weight_at,
-        "batch_invariant": batch_invariant,
-        "out": out,
-    }
-    return outside_paddle_graph(_make_and_run_layer, x, config, record, backend, arguments)
+    parts = router_weight, config, weights, selection_bias, logit_bias, shared, shared_gate, replay_ids
+    return outside_paddle_graph(_make_and_run_layer, x, backend, parts, record, weight_at, batch_invariant, out)
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import KW_ONLY, dataclass, replace
 from types import EllipsisType
 from typing import Any
@@ -24,6 +25,8 @@ FIELD_OF_PART = tuple(
 TENSOR_FIELDS = tuple(
     fields[part] for part in ("data", "bias", "scale", "zero", "global_scale") for fields in FIELD_OF_PART
 )
+_all_tensors = operator.attrgetter(*TENSOR_FIELDS)
+_options = operator.attrgetter("__class__", "format", "layout", "interleaved", "activation", "power_of_two_scales")
 
 
 @translatable_holder
@@ -105,17 +108,15 @@ class ExpertWeights:
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
 
     @property
-    def _operands(self) -> tuple[object, tuple[Tensor, ...]]:
-        """The weights' share of a call's signature: their options, which say what tensors are present, and those.
+    def _operands(self) -> tuple[object, tuple[Tensor | None, ...]]:
+        """The weights' share of a call's signature: their options and their tensors.
 
         It is the holder's fields, not its identity, so layers of one shape share a choice and the cache keeps no
         weights alive. The holder is frozen, so they are gathered once.
         """
         gathered = self.__dict__.get("_gathered")
         if gathered is None:
-            tensors = self.tensors()
-            options = type(self), self.format, self.layout, self.interleaved, self.activation, self.power_of_two_scales
-            gathered = self.__dict__["_gathered"] = (*options, *tensors), tuple(tensors.values())
+            gathered = self.__dict__["_gathered"] = _options(self), _all_tensors(self)
         return gathered
 
     def __getstate__(self) -> dict[str, Any]:

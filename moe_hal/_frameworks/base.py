@@ -162,6 +162,10 @@ class Framework(ArrayOps):
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor: ...
 
+    def _reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """`tensor.reshape(shape)` for one axis or more, by the framework's quickest way."""
+        return tensor.reshape(shape)
+
     @abstractmethod
     def contiguous(self, tensor: Tensor) -> Tensor:
         """`tensor` itself if it is contiguous, else a copy."""

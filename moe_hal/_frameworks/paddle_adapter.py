@@ -13,8 +13,8 @@ import numpy as np
 import paddle
 
 from moe_hal._base.errors import UnsupportedError
-from moe_hal._frameworks import paddle_devices
-from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor, reach
+from moe_hal._frameworks import paddle_devices, paddle_repeats
+from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Recognizer, Tensor, reach
 
 _DTYPES = {name: getattr(paddle, name) for name in ITEM_SIZE if hasattr(paddle, name)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -151,6 +151,15 @@ class PaddleFramework(Framework):
         layout = tuple(rest), self.strides(tensor), pointer & 15 if pointer and _fits_storage(tensor) else None
         return rows, (type(tensor), layout, tensor.dtype, self.device(tensor), self.needs_grad(tensor))
 
+    def _recognizer(self, tensors: Sequence[Tensor | None], counted: int) -> Recognizer | None:
+        return paddle_repeats.recognizer(tensors, counted, _fits_storage)
+
+    def is_plainly_stored(self, tensor: Tensor) -> bool:
+        try:
+            return bool(tensor.is_dense() and tensor._is_initialized() and tensor.data_ptr() and _fits_storage(tensor))
+        except (RuntimeError, ValueError):
+            return False
+
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("paddle.")
 
@@ -171,6 +180,10 @@ class PaddleFramework(Framework):
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return self.full(shape, 0, dtype, like)
+
+    def _reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        # To Paddle 2.6, a 0 in a new shape means "as before".
+        return self.empty(shape, self.dtype(tensor), tensor) if 0 in shape else paddle._C_ops.reshape(tensor, shape)
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_contiguous() else self.clone(tensor)

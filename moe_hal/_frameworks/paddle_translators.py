@@ -87,7 +87,8 @@ def run_eagerly(function: Callable[..., Result], owner: Any, args: tuple[Any, ..
     hook = paddle.base.core.set_eval_frame(None)
     try:
         lead, function = args[0], function if owner is None else MethodType(function, owner())
-        if isinstance(lead, paddle.Tensor) and lead._is_initialized():
+        is_placed = isinstance(lead, paddle.Tensor) and lead._is_initialized()
+        if is_placed and not lead.place._equals(paddle.base.framework._current_expected_place_()):
             with framework_named("paddle").on_device_of(lead):
                 return function(*args)
         return function(*args)

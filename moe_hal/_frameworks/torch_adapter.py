@@ -176,6 +176,9 @@ class TorchFramework(Framework):
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return like.new_zeros(shape, dtype=_DTYPES[dtype])
 
+    def _reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor.reshape(*shape)  # as in `empty`
+
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous()
 

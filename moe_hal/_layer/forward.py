@@ -11,14 +11,14 @@ from moe_hal._base.validate import check_count, check_size
 from moe_hal._contract import Call, ExpertWeights, LayerCall, RouterConfig, RouterLogitsCall, Routing, empty_result
 from moe_hal._contract.parallel import InStep, takes_capacity
 from moe_hal._dispatch.dispatcher import COMPOSITE, choose, forced_backend, runner_for
-from moe_hal._dispatch.parts import layer_routing, shared_output, shared_routing
+from moe_hal._dispatch.parts import Run, layer_routing, shared_output, shared_routing
 from moe_hal._dispatch.record import record_ids
 from moe_hal._dispatch.tracing import Tracer, adapter_for, run_or_record
 from moe_hal._frameworks import CPU, INDICES, Framework, Tensor
 from moe_hal._frameworks.naming import float_dtype_named
 from moe_hal._frameworks.paddle_translators import WeakSelf, described_by
-from moe_hal._frameworks.quirks import add, reshaped
-from moe_hal._frameworks.storage import check_all_stored
+from moe_hal._frameworks.quirks import add
+from moe_hal._frameworks.storage import check_all_stored, check_storage
 from moe_hal._frameworks.tracing import is_traced, outside_paddle_graph
 from moe_hal._layer.described import describe_forward, describe_route
 from moe_hal._ops import experts, run_layer
@@ -47,6 +47,22 @@ def _look_up(fw: Framework, table: Tensor, token_ids: Tensor | None, x: Tensor) 
     return fw.where(known, fw.take(table, fw.where(known, ids, 0).reshape([tokens])), -1)
 
 
+def _rows(fw: Framework, x: Tensor, hidden: int, top_k: int) -> Tensor:
+    shape = x.shape
+    if not shape or shape[-1] != hidden:
+        raise ValueError(f"x has shape {list(shape)}; expected [..., {hidden}]")
+    is_flat, is_eager = len(shape) == 2, not isinstance(fw, Tracer)
+    tokens = shape[0] if is_flat else math.prod(list(shape)[:-1])  # slicing a framework's own shape is slow
+    # Under a tracer, a test of the size would bound the graph's dynamic shapes.
+    if is_eager and tokens * top_k > MAX_ROWS:
+        check_size("x", "tokens", tokens, 0, MAX_ROWS // top_k)
+    if is_flat:
+        return x
+    if is_eager:
+        check_storage(fw, "x", x)
+    return fw._reshape(x, [tokens, hidden])
+
+
 def _flat_ids(fw: Framework, ids: Tensor, slots: list[int]) -> Tensor:
     if adapter_for(ids, "replay_ids").name != fw.name:
         raise TypeError(f"replay_ids is a {type(ids).__name__}; expected a {fw.name} tensor, like x")
@@ -57,7 +73,14 @@ def _flat_ids(fw: Framework, ids: Tensor, slots: list[int]) -> Tensor:
     if len(shape) == 2:
         return ids
     check_all_stored({"replay_ids": ids})
-    return reshaped(fw, ids, flat)
+    return fw._reshape(ids, flat)
+
+
+def _project(call: LayerCall, run: Run, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A latent projection in fp32."""
+    fw, linear = call.fw, RouterLogitsCall(call.fw, rows, weight, bias, call.batch_invariant)
+    # A GPU's own GEMM suits a matrix this wide. On the CPU a framework would widen all of it on each call.
+    return run(linear) if call.batch_invariant or fw.device(rows) == CPU else run_or_record(linear, COMPOSITE)
 
 
 class LayerForward:
@@ -82,40 +105,39 @@ class LayerForward:
 
     _weak_self = WeakSelf()
 
-    def _rows(self, fw: Framework, x: Tensor) -> Tensor:
-        shape, hidden = x.shape, self.router_weight.shape[1]
-        if not shape or shape[-1] != hidden:
-            raise ValueError(f"x has shape {list(shape)}; expected [..., {hidden}]")
-        tokens = shape[0] if len(shape) == 2 else math.prod(shape[:-1])
-        # Under a tracer, a test of the size would bound the graph's dynamic shapes.
-        if not isinstance(fw, Tracer) and tokens * self.config.top_k > MAX_ROWS:
-            check_size("x", "tokens", tokens, 0, MAX_ROWS // self.config.top_k)
-        if len(shape) == 2:
-            return x
-        check_all_stored({"x": x})
-        return reshaped(fw, x, [tokens, hidden])
+    def _parts(self, fw: Framework) -> tuple[Any, ...]:
+        """The attributes that a module has to look up among its parameters, in the order of `LayerCall`."""
+        return self.router_weight, self.weights, self.selection_bias, self.logit_bias, self.shared, self.shared_gate
 
     def _call(
         self, fw: Framework, x: Tensor, replay_ids: Tensor | None, token_ids: Tensor | None, returns_ids: bool = False
     ) -> LayerCall:
         """A parallel or latent layer's is no valid call, but its parts are."""
-        rows, table, config = self._rows(fw, x), self.token_experts, self.config
+        router, weights, selection_bias, logit_bias, shared, gate = self._parts(fw)
+        config, rows = self.config, _rows(fw, x, router.shape[1], self.config.top_k)
         if replay_ids is not None:
             replay_ids = _flat_ids(fw, replay_ids, [rows.shape[0], config.top_k])
-        elif table is not None:
+        elif (table := self.token_experts) is not None:
             replay_ids = _look_up(fw, table, token_ids, x)
-        router = self.router_weight, config, self.weights, self.selection_bias, self.logit_bias
-        rest = self.shared, self.shared_gate, replay_ids, self.weight_at, self.batch_invariant, returns_ids
-        return LayerCall(fw, rows, *router, *rest)  # type: ignore[arg-type]
+        at, invariant = self.weight_at, self.batch_invariant
+        return LayerCall(
+            fw,
+            rows,
+            router,
+            config,
+            weights,
+            selection_bias,
+            logit_bias,
+            shared,
+            gate,
+            replay_ids,
+            at,
+            invariant,
+            returns_ids,
+        )
 
     def _run(self, call: Call) -> Any:
         return run_or_record(call, self.backend)
-
-    def _project(self, fw: Framework, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """A latent projection in fp32."""
-        call = RouterLogitsCall(fw, rows, weight, bias, self.batch_invariant)
-        # A GPU's own GEMM suits a matrix this wide. On the CPU a framework would widen all of it on each call.
-        return self._run(call) if self.batch_invariant or fw.device(rows) == CPU else run_or_record(call, COMPOSITE)
 
     def route(self, x: Tensor, *, replay_ids: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
         """The router alone: weights and logical ids [T,K] for the T tokens of `x` [..., H]."""
@@ -163,7 +185,7 @@ class LayerForward:
                 if record is not None:
                     record_ids(fw, record, routing.ids, call.router_weight.shape[0], call.replay_ids is not None)
                 if to_latent is not None:
-                    inputs = fw.cast(self._project(fw, rows, to_latent, self.to_latent_bias), fw.dtype(rows))
+                    inputs = fw.cast(_project(call, self._run, rows, to_latent, self.to_latent_bias), fw.dtype(rows))
         except Exception as problem:
             if is_in_step:
                 parallel._refuse(problem, x, capacity)
@@ -172,7 +194,7 @@ class LayerForward:
                 return fw.refused(problem, x)
             raise
         y = run_layer(call, record, self.backend) if is_whole else self._experts_apart(call, inputs, routing, capacity)
-        return y if rows is x else reshaped(fw, y, x.shape)
+        return y if rows is x else fw._reshape(y, x.shape)
 
     def _experts_apart(self, call: LayerCall, inputs: Tensor, routing: Routing, capacity: int | None) -> Tensor:
         """For a parallel or latent layer, whose routed experts take `inputs`."""
@@ -188,19 +210,17 @@ class LayerForward:
         if self.from_latent is None:
             return y if shared is None else add(fw, y, shared)
         # Rounded once, because a compiler would drop a rounding between the two.
-        y = self._project(fw, y, self.from_latent, self.from_latent_bias)
+        y = _project(call, self._run, y, self.from_latent, self.from_latent_bias)
         return fw.cast(y if shared is None else y + fw.cast(shared, "float32"), fw.dtype(call.x))
 
     def warmup(self, max_tokens: int = 8192, dtype: Any = None) -> None:
         """Compile every kernel that batches of up to `max_tokens` need, so that no request waits for one.
 
-        `dtype` is that of `x`. It defaults to the experts' own, or to bf16 if they are quantised.
+        `dtype` is that of `x`. It defaults to the experts' own, or to bf16 if all of them are quantised.
         """
         fw, like, weights = adapter_for(self.router_weight, "router_weight"), self.router_weight, self.weights
-        if dtype is not None:
-            dtype = float_dtype_named(dtype)
-        else:
-            dtype = fw.dtype(like) if weights is None else default_dtype(weights)
+        held = sorted(filter(None, (weights, self.shared)), key=lambda w: w.quantization is not None)
+        dtype = float_dtype_named(dtype) if dtype is not None else default_dtype(held[0]) if held else fw.dtype(like)
         check_count("max_tokens", max_tokens, MAX_ROWS // self.config.top_k)
         forced, is_whole = forced_backend(self.backend), self.parallel is None and self.to_latent is None
 
@@ -221,9 +241,9 @@ class LayerForward:
                     needs_experts |= choose(either, forced).explanation.backend == COMPOSITE
             if needs_experts and call.shared is not None:
                 shared_routing(call, run)
-            if self.to_latent is not None and (tokens <= 2 or not self.batch_invariant):
-                latent = fw.cast(self._project(fw, x, self.to_latent, self.to_latent_bias), dtype)
-                self._project(fw, latent, self.from_latent, self.from_latent_bias)
+            if self.to_latent is not None:
+                latent = fw.cast(_project(call, run, x, self.to_latent, self.to_latent_bias), dtype)
+                _project(call, run, latent, self.from_latent, self.from_latent_bias)
         options: dict[str, Any] = {"dtype": dtype, "max_tokens": max_tokens, "backend": self.backend}
         if needs_experts and weights is not None:
             warmup(

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moe_hal._contract import FIELD_OF_PART, TENSOR_FIELDS, ExpertWeights, hold_weights, stated_format
+from moe_hal._dispatch.tracing import Tracer
 from moe_hal._formats import Linear
-from moe_hal._frameworks import FLOATS, Tensor, framework_of
+from moe_hal._frameworks import FLOATS, Framework, Tensor, framework_of
 from moe_hal._layer import MoELayer
 from moe_hal._layer.forward import LayerForward
 
@@ -48,6 +49,18 @@ def _form_of(prefix: str, weights: ExpertWeights | None) -> _Form | None:
     }
     ordered = {field: attributes[field] for field in TENSOR_FIELDS if field in attributes}
     return _Form(ordered, {name: getattr(weights, name) for name in _WEIGHT_OPTIONS})
+
+
+def _held_in(attributes: dict[str, Any], form: _Form | None) -> ExpertWeights | None:
+    """A quicker `hold_weights`, which a compiler could not trace."""
+    if form is None:
+        return None
+    weights = object.__new__(ExpertWeights)
+    fields = weights.__dict__
+    fields.update(form.options)
+    for field, name in form.attributes.items():
+        fields[field] = attributes[name]
+    return weights
 
 
 class ModuleBase(LayerForward):
@@ -109,6 +122,28 @@ class ModuleBase(LayerForward):
         if form is None:
             return None
         return hold_weights(**{field: self._tensor(name) for field, name in form.attributes.items()}, **form.options)
+
+    def _attributes(self) -> dict[str, Any]:
+        """What `_tensor` would find in the module itself. Each miss of `getattr` costs more than this whole copy."""
+        own = self.__dict__
+        return {**own["_buffers"], **own["_parameters"], **own}
+
+    def _parts(self, fw: Framework) -> tuple[Any, ...]:
+        if isinstance(fw, Tracer):
+            return super()._parts(fw)
+        found = self._attributes()
+        try:
+            routed, shared = _held_in(found, self._routed_form), _held_in(found, self._shared_form)
+            return (
+                found["router_weight"],
+                routed,
+                found["selection_bias"],
+                found["logit_bias"],
+                shared,
+                found["shared_gate"],
+            )
+        except KeyError:  # such as a parametrised tensor, which is a property of the class
+            return super()._parts(fw)
 
     @property
     def weights(self) -> ExpertWeights | None:  # type: ignore[override]

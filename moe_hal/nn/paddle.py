@@ -35,6 +35,12 @@ class MoE(ModuleBase, paddle.nn.Layer):  # type: ignore[misc]
         tensor = getattr(self, name)
         return tensor.view(paddle.float8_e4m3fn) if name in self._fp8_names else tensor
 
+    def _attributes(self) -> dict[str, Any]:
+        found = super()._attributes()
+        for name in self._fp8_names & found.keys():
+            found[name] = paddle._C_ops.view_dtype(found[name], paddle.float8_e4m3fn)
+        return found
+
     def _register(self, name: str, tensor: Tensor, keeps_dtype: bool) -> None:
         if ADAPTER.dtype(tensor) == _FP8:
             self._fp8_names.add(name)

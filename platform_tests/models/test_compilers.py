@@ -137,8 +137,24 @@ def test_other_tracers_bake_nothing_in(target, torch):
     module, x, other = make_layer(target).as_module(), tokens(target, 21), tokens(target, 37, seed=2)
     exported = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("T")},))
     assert_same_bits(exported.module()(other), module(other))
-    function = fused(make_layer(target))
-    assert_same_bits(torch.jit.trace(function, x, check_trace=False)(other), function(other))
+    for function in (fused(make_layer(target)), module):
+        assert_same_bits(torch.jit.trace(function, x, check_trace=False)(other), function(other))
+
+
+@pytest.mark.parametrize("divisor", [None, lambda w: w.sum(-1, keepdim=True) + 1], ids=["sum", "topk_reduce_func"])
+def test_the_layer_op_fills_out_and_a_record(target, torch, divisor):
+    layer, x = make_layer(target), tokens(target, 21)
+    config = dataclasses.replace(ROUTER, topk_reduce_func=divisor)
+
+    def run(x, out, record):
+        mh.layer(x, layer.router_weight, config, layer.weights, shared=layer.shared, record=record, out=out)
+
+    compiled, eager = ([torch.zeros_like(x), x.new_zeros((21, 2), dtype=torch.int16)] for _ in range(2))
+    torch.compile(run, fullgraph=True, backend="aot_eager")(x, *compiled)
+    run(x, *eager)
+    for result, expected in zip(compiled, eager, strict=True):
+        assert expected.any()
+        assert_same_bits(result, expected)
 
 
 def test_bad_input_and_gradients_are_refused_when_compiled(target, torch):

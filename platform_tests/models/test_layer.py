@@ -87,12 +87,23 @@ def test_an_update_in_place_takes_effect(target):
     assert_close(layer(x), in_float64(layer, x))
 
 
-def test_warmup_prepares_every_call_that_the_layer_makes(target, monkeypatch):
-    layer, x = make_layer(target), tokens(target, 32)
+@pytest.mark.parametrize("changes", [{}, {"backend": "composite"}, {"batch_invariant": True}], ids=str)
+@pytest.mark.parametrize("fused", [True, False])
+def test_warmup_prepares_every_call_that_the_layer_makes(target, monkeypatch, changes, fused):
+    layer, x = make_layer(target, config=dataclasses.replace(ROUTER, fused=fused), **changes), tokens(target, 32)
     dispatcher.forget_choices()
     layer.warmup(max_tokens=32)
     monkeypatch.setattr(dispatcher, "choose", lambda call, forced: pytest.fail(f"{type(call).__name__} was not ready"))
     assert_close(layer(x), in_float64(layer, x))
+    layer(x, record=len)
+    layer.route(x)
+
+
+def test_warmup_takes_the_dtype_of_the_experts_that_are_not_quantised(monkeypatch):
+    layer, x = make_layer(NUMPY, "float16", quantization="int8"), tokens(NUMPY, 4, dtype="float16")
+    layer.warmup(max_tokens=4)
+    monkeypatch.setattr(dispatcher, "choose", lambda call, forced: pytest.fail("the call was not ready"))
+    layer(x)
 
 
 @pytest.mark.cuda

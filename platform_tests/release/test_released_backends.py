@@ -1,5 +1,7 @@
 """Two backends that were written against the release, 314f0b9, still serve what they did, and nothing newer."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -105,3 +107,20 @@ def test_the_guides_example_serves_its_one_op_after_the_first_use_check(install)
     for format in FORMATS:  # the composites multiply, and call its kernel in between
         w = random_weights(4, 128, 128, quantization=None if format == "dense" else format)
         assert_close(mh.experts(X, ROUTING, w), reference.experts(X, ROUTING, w), tolerance("float32", w.quantization))
+
+
+def test_a_layer_that_forces_it_runs_its_route_and_experts(install, monkeypatch):
+    install("trusting")
+    trusting, served = importlib.import_module("released_trusting"), []
+    for op in ("route", "experts"):
+        monkeypatch.setattr(trusting, op, lambda call, op=op, run=getattr(trusting, op): served.append(op) or run(call))
+    parts, shared = (X[:4] / 8, mh.RouterConfig(2), random_weights(4, 128, 16)), random_weights(1, 128, 8)
+    layer = mh.MoELayer(*parts, shared=shared, backend="trusting")
+    assert_close(layer(X), reference.layer(X, *parts, shared=shared))
+    assert served == ["route", "experts", "experts"]
+
+    layer.batch_invariant = True
+    assert_routing(layer.route(X), reference.router_logits(X, parts[0]), parts[1])
+    assert served[3:] == ["route"] * len(X)
+    with pytest.raises(mh.UnsupportedError, match="backend 'trusting' cannot serve this experts call"):
+        layer(X)
