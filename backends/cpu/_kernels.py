@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -132,7 +133,11 @@ KERNELS = (
     Kernel("experts", "fused", prepare=_experts, extras=("fp8_x", "expert_map"), **_ANY_EXPERTS),
     Kernel("masked_experts", "fused", prepare=_masked_experts, extras=("fp8_x",), **_ANY_EXPERTS),
     Kernel("router_logits", "native", prepare=_layer.router_logits, token_range=any_count),
-    Kernel(
-        "layer", "fused", objection=_layer.objection_to_layer, prepare=_layer.layer, scorings=SCORINGS, **_ANY_EXPERTS
+    *(
+        Kernel("layer", name, objection=objection, prepare=prepare, scorings=SCORINGS, **_ANY_EXPERTS)
+        for name, objection, prepare in (
+            ("fused", _layer.objection_to_fusing, functools.partial(_layer.layer, scores_itself=True)),
+            ("select", _layer.objection_to_selecting, functools.partial(_layer.layer, scores_itself=False)),
+        )
     ),
 )

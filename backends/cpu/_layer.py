@@ -1,4 +1,4 @@
-"""`router_logits` and `layer`. Neither calls a framework's op, so they cost little more than their C."""
+"""`router_logits` and `layer`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from moe_hal.backends.cpu._arguments import address_of, matmul_address
 from moe_hal.backends.cpu._function import Function
-from moe_hal.plugin import FORMATS, LayerCall, Linear, RouterLogitsCall, Tensor
+from moe_hal.plugin import FORMATS, LayerCall, Linear, RouterLogitsCall, Tensor, scores_and_choice
 
 
 def _as_row(function: Function, name: str, first: Tensor | None) -> Callable[[Tensor], Any]:
@@ -43,26 +43,35 @@ def router_logits(first: RouterLogitsCall) -> Callable[[RouterLogitsCall], Tenso
     return run
 
 
-def objection_to_layer(call: LayerCall) -> str | None:
+def objection_to_fusing(call: LayerCall) -> str | None:
+    if call.config.scoring == "sigmoid" and call.selection_bias is not None:
+        return "noaux_tc is fused only on CUDA"
     return None if call.config.fused else "it computes the scores itself, which fused=False rules out"
 
 
-def layer(first: LayerCall) -> Callable[[LayerCall], tuple[Tensor, Tensor | None]]:
+def objection_to_selecting(call: LayerCall) -> str | None:
+    is_trainers = not (call.config.fused or call.batch_invariant)
+    return "it computes the logits itself, which fused=False rules out" if is_trainers else None
+
+
+def layer(first: LayerCall, scores_itself: bool) -> Callable[[LayerCall], tuple[Tensor, Tensor | None]]:
     fw, dtype, function, top_k = first.fw, first.fw.dtype(first.x), Function("layer", first.fw), first.config.top_k
     fixed = {"top_k": top_k, "scoring": function.constant(first.config.scoring)}
     select, bias = function.selection(first.config), _as_row(function, "selection_bias", first.selection_bias)
-    router = _linear_layer(function, first.logits_call())
+    router, logits = _linear_layer(function, first.logits_call()), router_logits(first.logits_call())
     routed = function.experts(first.weights, dtype, first.weight_at)
     shared = None if first.shared is None else function.experts(first.shared, dtype, "output")
     gated = first.shared_gate is not None
     gate = _linear_layer(function, RouterLogitsCall(fw, first.x, first.shared_gate)) if gated else None
 
     def run(call: LayerCall) -> tuple[Tensor, Tensor | None]:
-        x = call.x
+        x, scores, choice = call.x, None, None
+        if not scores_itself:
+            scores, choice = map(fw.contiguous, scores_and_choice(call.route_call(logits(call.logits_call()))))
         out = fw.empty(x.shape, dtype, x) if call.out is None else call.out
         ids = fw.empty((x.shape[0], top_k), "int32", x) if call.returns_ids else None
         function(
-            {"x": x, "replay_ids": call.replay_ids, "ids": ids, "out": out},
+            {"x": x, "scores": scores, "choice": choice, "replay_ids": call.replay_ids, "ids": ids, "out": out},
             selection_bias=bias(call.selection_bias),
             router=router(call.router_weight, call.logit_bias),
             gate=() if gate is None else gate(call.shared_gate, None),

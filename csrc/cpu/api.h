@@ -81,8 +81,9 @@ typedef struct {
 } RouterLogitsArgs;
 
 // The tensors within `select`, `routed` and `shared` are left out. A `gate` or `shared` that is absent is all zeros.
+// With `scores` and `choice`, which are as in SelectArgs, the router has already run.
 typedef struct {
-    Tensor x, selection_bias, replay_ids, ids, out;
+    Tensor x, selection_bias, scores, choice, replay_ids, ids, out;
     Linear router, gate;
     Scoring scoring;
     int64_t top_k;

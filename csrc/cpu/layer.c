@@ -46,6 +46,11 @@ static Tensor rows_of(Tensor matrix, int64_t first, int64_t count) {
     return matrix;
 }
 
+// A chunk's rows of the caller's matrix if there is one, and otherwise of the scratch for it.
+static Tensor given_or(Tensor given, int64_t first, Tensor scratch, int64_t count) {
+    return given.address ? rows_of(given, first, count) : rows_of(scratch, 0, count);
+}
+
 // What one chunk's stages hand to each other.
 typedef struct {
     Tensor logits, scores, weights, ids, gates, shared;
@@ -55,13 +60,15 @@ typedef struct {
 static int route_chunk(const LayerArgs *a, const Stages *s, SelectArgs *select, int64_t first, Tensor x, const Team *team) {
     const int64_t count = x.shape[0];
     *select = a->select;
-    select->scores = rows_of(s->scores, 0, count);
-    select->choice = rows_of(s->logits, 0, count);
+    select->scores = given_or(a->scores, first, s->scores, count);
+    select->choice = given_or(a->choice, first, s->logits, count);
     select->weights = rows_of(s->weights, 0, count);
     select->replay_ids = rows_of(a->replay_ids, first, count);
-    select->ids = a->ids.address ? rows_of(a->ids, first, count) : rows_of(s->ids, 0, count);
-    if (moe_router_logits(&(RouterLogitsArgs){x, select->choice, a->router}, team)) return -1;
-    parallel_for(team, count, 32 * s->logits.shape[1], score_tokens, &(Scores){a, select->choice, select->scores, s->bias});
+    select->ids = given_or(a->ids, first, s->ids, count);
+    if (!a->scores.address) {
+        if (moe_router_logits(&(RouterLogitsArgs){x, select->choice, a->router}, team)) return -1;
+        parallel_for(team, count, 32 * s->logits.shape[1], score_tokens, &(Scores){a, select->choice, select->scores, s->bias});
+    }
     return moe_select(select, team);
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -42,6 +43,7 @@ from moe_hal._dispatch.turns import Turns
 # How long a fallback serves before a kernel whose trouble may pass is asked again.
 RETRY_SECONDS = 5.0
 COMPOSITE = "composite"
+_PARTS_OF_A_LAYER = ("router_logits", "route", "experts")
 
 _WAITS_ON_CUDA = "it waits for the host, which no op does on CUDA unless it is forced"
 _WAITS_IN_CAPTURE = "it waits for the host, which cannot be done during graph capture"
@@ -112,6 +114,7 @@ def _stand_ins(call: Call, platform: str, forced: str) -> Iterator[tuple[Backend
     backend = backends().get(backend_name)
     if backend is None or backend_name in load_errors or not op.is_optional(call):
         return
+    # The tiles of a batch-invariant `route` go to the named kernel.
     is_named = op.name != "route" and any((k.op, k.name) == (op.name, kernel_name) for k in kernels_of(backend))
     if not is_named and (backend.detect is None or backend.name == platform):
         yield from _candidates(call, platform, COMPOSITE, {})
@@ -125,6 +128,17 @@ def _unlisted(kernel: Kernel, call: Call, forced: str) -> str | None:
     if unlisted := [extra for extra in extras_of(call) if extra not in kernel.extras]:
         return f"it does not take {' or '.join(unlisted)}"
     return None if forced else kernel.only_if_forced
+
+
+def _outranked(backend: Backend, call: Call, platform: str) -> str | None:
+    """A whole layer must not take its parts away from a backend that comes first, which may be older than `layer`."""
+    if not isinstance(call, LayerCall) or backend.name == COMPOSITE:
+        return None
+    for other in itertools.takewhile(lambda other: other is not backend, backends().values()):
+        for kernel in kernels_of(other) if other.detect is None or other.name == platform else ():
+            if kernel.op in _PARTS_OF_A_LAYER and call.fw.name in kernel.frameworks and not kernel.only_if_forced:
+                return f"{other.name} comes first, and has a kernel for {kernel.op}"
+    return None
 
 
 def _objection(kernel: Kernel, call: Call, platform: str, forced: str) -> str | None:
@@ -208,6 +222,9 @@ class Dispatcher:
                 yield from _stand_ins(call, platform, forced)
 
         for backend, kernel in candidates():
+            if not forced and (reason := _outranked(backend, call, platform)):
+                rejected[f"{backend.name}:{kernel.name}"] = reason
+                continue
             with self._turns.in_backend(backend):
                 reason = _objection(kernel, call, platform, forced)
                 counts = _narrowed(counts, count, kernel, call, platform, forced)

@@ -1,6 +1,7 @@
 """What `layer` and `router_logits` promise beyond the conformance suite."""
 
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -8,12 +9,27 @@ import pytest
 from made_layers import EXPERTS, HIDDEN, ROUTER, in_float64, make_layer, tokens
 
 import moe_hal as mh
-from moe_hal.testing import Target, assert_close, assert_same_bits, random_weights, reference, to_numpy
+from moe_hal.testing import (
+    Target,
+    _layer_cases,
+    assert_close,
+    assert_same_bits,
+    conformance,
+    random_weights,
+    reference,
+    to_numpy,
+)
 
 NUMPY = Target("numpy")
 X, WEIGHT = tokens(NUMPY, 4), tokens(NUMPY, EXPERTS)
 PARTS = {"x": X, "router_weight": WEIGHT, "config": ROUTER, "weights": random_weights(EXPERTS, HIDDEN, 8, "bfloat16")}
 SHARED = random_weights(1, HIDDEN, 8, "bfloat16")
+
+
+@pytest.fixture
+def native(target):
+    if target.platform not in ("cpu", "cuda"):
+        pytest.skip("needs native kernels")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +94,7 @@ def test_an_unfused_layer_has_the_trainers_bits(target):
 
 
 @pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
-def test_a_trainers_batch_invariant_layer_needs_no_tiles(target, monkeypatch, scoring):
+def test_a_trainers_batch_invariant_layer_needs_no_tiles(target, native, monkeypatch, scoring):
     for module in ("_logits", "_route"):
         monkeypatch.setattr(
             f"moe_hal.backends.composite.{module}.in_equal_tiles", lambda *_: pytest.fail("it has tiles")
@@ -91,7 +107,7 @@ def test_a_trainers_batch_invariant_layer_needs_no_tiles(target, monkeypatch, sc
     assert_same_bits(layer(x[4:5]), layer(x[:9])[4:5])
 
 
-def test_the_shared_expert_is_added_before_the_one_rounding(target):
+def test_the_shared_expert_is_added_before_the_one_rounding(target, native):
     def constant(value):
         zeros = np.zeros((1, 256, HIDDEN), "bfloat16")
         return target.weights(
@@ -100,15 +116,13 @@ def test_the_shared_expert_is_added_before_the_one_rounding(target):
 
     # The routed term is 257, which bf16 would round to 256.
     parts = target.tensor(np.zeros((1, HIDDEN)), "bfloat16"), mh.RouterConfig(1, scale=257 / 256), constant(256)
-    if mh.explain(mh.layer, tokens(target, 3), *parts, shared=constant(-256)).backend == "composite":
-        pytest.skip("needs a native kernel")
     assert (to_numpy(mh.layer(tokens(target, 3), *parts, shared=constant(-256))) == 1).all()
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8_block", "int4"])
-def test_a_native_layer_calls_none_of_paddles_kernels(target, quantization):
-    if target.framework != "paddle":
-        pytest.skip("Paddle only")
+def test_a_native_layer_calls_none_of_paddles_kernels(target, native, quantization):
+    if target.framework != "paddle" or (quantization == "fp8_block" and not target.fw.has_dtype("float8_e4m3fn")):
+        pytest.skip("needs Paddle, with such weights")
     import paddle
 
     def kernels_in(run):
@@ -120,9 +134,12 @@ def test_a_native_layer_calls_none_of_paddles_kernels(target, quantization):
         finally:
             paddle.amp.debugging.disable_operator_stats_collection()
 
-    layer, x = make_layer(target, quantization=quantization), tokens(target, 2, 3)
+    # noaux_tc is fused on CUDA alone.
+    config = ROUTER if target.platform == "cuda" else dataclasses.replace(ROUTER, scoring="softmax")
+    layer, x = make_layer(target, quantization=quantization, config=config), tokens(target, 2, 3)
     ids, module = layer.route(x).ids, layer.as_module()
-    assert kernels_in(lambda: (layer(x, record=len), module(x, replay_ids=ids))) <= {"empty", "reshape", "view_dtype"}
+    views = {"reshape", "reshape2", "view_dtype"}
+    assert kernels_in(lambda: (layer(x, record=len), module(x, replay_ids=ids))) - views == {"empty"}
     layer.config = dataclasses.replace(ROUTER, fused=False)
     assert {"cast", "sigmoid"} <= kernels_in(lambda: layer(x))
 
@@ -141,6 +158,14 @@ def test_a_module_finds_tensors_wherever_torch_has_put_them():
     assert_close(module(x), in_float64(module, x))
 
 
+@pytest.mark.parametrize("name", ["replayed ids", "ties, and logits that are not finite", "batch invariance", "views"])
+def test_the_cpus_own_scores_in_the_cases_that_have_noaux_tc(name):
+    check, block = _layer_cases._BEHAVIOURS[name]
+    block = dataclasses.replace(block, config=dataclasses.replace(block.config, scoring="softmax"))
+    result = conformance.run(conformance.Case("layer", name, functools.partial(check, block)), NUMPY, "cpu:fused")
+    assert result.status == "pass", result
+
+
 def test_a_batch_of_several_chunks_on_the_cpu():
     """So many experts that the logits of 200 tokens outgrow a chunk."""
     rng, count = np.random.default_rng(0), 1 << 16
@@ -151,6 +176,7 @@ def test_a_batch_of_several_chunks_on_the_cpu():
     y = mh.layer(x, *parts, **options, record=ids, backend="cpu:fused")
     assert_same_bits(y[190:], mh.layer(x[190:], *parts, **options, backend="cpu:fused"))
     assert_same_bits(y, mh.layer(x, *parts, **options, replay_ids=ids, backend="cpu:fused"))
+    assert_close(mh.layer(x, *parts, **options, backend="cpu:select")[190:], y[190:])
     assert_close(y[90:110], reference.layer(x[90:110], *parts, **options, replay_ids=ids[90:110]))
 
 

@@ -112,8 +112,8 @@ def test_the_guides_example_serves_its_one_op_after_the_first_use_check(install)
 def test_a_layer_that_forces_it_runs_its_route_and_experts(install, monkeypatch):
     install("trusting")
     trusting, served = importlib.import_module("released_trusting"), []
-    for op in ("route", "experts"):
-        monkeypatch.setattr(trusting, op, lambda call, op=op, run=getattr(trusting, op): served.append(op) or run(call))
+    for run in (trusting.route, trusting.experts):
+        monkeypatch.setattr(trusting, run.__name__, lambda call, run=run: served.append(run.__name__) or run(call))
     parts, shared = (X[:4] / 8, mh.RouterConfig(2), random_weights(4, 128, 16)), random_weights(1, 128, 8)
     layer = mh.MoELayer(*parts, shared=shared, backend="trusting")
     assert_close(layer(X), reference.layer(X, *parts, shared=shared))

@@ -99,12 +99,24 @@ def test_logits_that_were_rounded_to_half_are_demoted(add_backends):
 
 def test_the_composite_stands_in_for_a_forced_backend_but_not_for_a_forced_kernel():
     unfused = {"config": dataclasses.replace(CONFIG, fused=False)}
-    assert server(backend="cpu") == "cpu:fused"
+    assert server(backend="cpu") == "cpu:select"
     assert server(backend="cpu", **unfused) == server(backend="composite:static") == "composite:parts"
     with pytest.raises(mh.UnsupportedError, match="fused=False rules out"):
-        server(backend="cpu:fused", **unfused)
+        server(backend="cpu:select", **unfused)
     with pytest.raises(mh.UnsupportedError, match="the tensors are on cpu"):
         mh.router_logits(X, ROUTER, backend="cuda")
+
+
+def test_noaux_tc_is_not_fused_on_the_cpu():
+    assert (server(), server(selection_bias=None)) == ("cpu:select", "cpu:fused")
+
+
+def test_a_backend_that_comes_first_keeps_its_parts_of_a_layer(add_backends):
+    add_backends(acme(Kernel("experts", "sevens", lambda call: np.full_like(call.x, 7)), trusted=True))
+    assert (mh.layer(X, ROUTER, CONFIG, LAYER["weights"]) == 7).all()
+    assert server(backend="cpu") == "cpu:select"
+    add_backends(acme(Kernel("experts", "rare", print, only_if_forced="it is slow"), Kernel("swiglu", "only", print)))
+    assert server() == "cpu:select"
 
 
 def test_the_parts_are_still_forced(add_backends, monkeypatch):
@@ -175,7 +187,7 @@ def test_a_paddle_call_that_only_looks_like_a_repeat_is_not_taken_for_one(target
     }.items():
         for index, other in enumerate(others):
             assert not is_repeat(**{name: other}), (name, index)
-    with pytest.raises(ValueError, match="router_weight .* holds no data"):
+    with pytest.raises(ValueError, match=r"router_weight .* holds no data"):
         run_call(usual._replace(router_weight=freed))
     usual.router_weight.reshape_([16, 64])  # at the same address
     assert not is_repeat()
