@@ -14,7 +14,7 @@ from moe_hal._base.errors import KernelUnavailable, describe, warn_once
 from moe_hal._contract import Call, ExpertWeights, lead_tensor
 from moe_hal._dispatch.backend import Backend, Kernel, Runner
 from moe_hal._frameworks import Tensor
-from moe_hal._reference.probe import disagreement, probes_like
+from moe_hal._reference.probe import disagreement, probes_like, single_tokens
 
 # These reasons hold only for now, so a choice that rests on one must not be cached.
 CAPTURING = "it has not had its first-use check, which cannot run during graph capture; make this call once before"
@@ -46,12 +46,21 @@ def runner_of(kernel: Kernel, call: Call) -> Runner:
     return runner
 
 
+def _token_by_token(kernel: Kernel, probe: Call) -> Runner | None:
+    """A runner for `probe` alone, if the kernel takes each of its tokens."""
+    parts = single_tokens(probe)
+    if not parts or any(map(kernel.objection, parts)):
+        return None
+    runners = [runner_of(kernel, part) for part in parts]
+    return lambda _: probe.fw.concat([run(part) for run, part in zip(runners, parts, strict=True)])
+
+
 def _try_probe(kernel: Kernel, call: Call, turn: AbstractContextManager[object]) -> str | None:
     objection = None
     for probe in probes_like(call):
         with turn:
             objection = kernel.objection(probe)
-            runner = runner_of(kernel, probe) if objection is None else None
+            runner = runner_of(kernel, probe) if objection is None else _token_by_token(kernel, probe)
         if runner is not None:
             difference = disagreement(runner, probe)
             return None if difference is None else f"it failed its first-use check: {difference}"

@@ -350,6 +350,17 @@ def probes_like(call: Call) -> Iterator[Call]:
     return (_PROBES[type(call)][0](call, _Inputs(call, width)) for width in _WIDTHS)
 
 
+def single_tokens(probe: Call) -> list[Call]:
+    """A probe of `experts` as a call for each token, for a kernel that takes only the smallest batches."""
+    if not isinstance(probe, ExpertsCall):
+        return []
+    by_token = {name: getattr(probe, name) for name in ("x", "x_scale", "routing_weights", "ids", "out")}
+    return [
+        probe._replace(**{name: rows[token : token + 1] for name, rows in by_token.items() if rows is not None})
+        for token in range(probe.x.shape[0])
+    ]
+
+
 def disagreement(runner: Callable[[Call], Any], probe: Call) -> str | None:
     """Run `probe`, and say how the outcome breaks the contract, if it does."""
     fw, device = probe.fw, probe.fw.device(lead_tensor(probe))
