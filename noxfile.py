@@ -25,6 +25,7 @@ PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 REQUIRE_HARDWARE = "--require-hardware"
 NOT_ACCELERATORS = ("composite", "cpu", "paddle_native")
+PLATFORM_OF_FOLDER = {"hip": "rocm"}  # its other platform has a folder of its own
 
 QUICK, SLOW = ("-m", "not (full or download)"), ("-m", "full or download")
 ON_ALL_CORES = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", "--durations=10")
@@ -136,6 +137,26 @@ def vllm(session: nox.Session) -> None:
     pytest(session, "platform_tests/vllm_engine")
 
 
+@without_accelerator
+def simt(session: nox.Session) -> None:
+    """Run the GPU kernels' source on the emulator. `-- -m exhaustive` runs the pairs that this leaves out."""
+    install(session, "pytest")
+    pytest(session, "--override-ini=python_files=check_*.py", "platform_tests/simt", "-m", "not exhaustive")
+
+
+@without_accelerator
+def hiprtc(session: nox.Session) -> None:
+    """Compile the kernels for AMD's cards, with hiprtc from conda-forge. It needs micromamba."""
+    install(session, "pytest")
+    rocm = session.cache_dir.resolve() / "rocm-6.3.3"
+    if not (rocm / "lib/libhiprtc.so").exists():
+        create = ("micromamba", "create", "--yes", "--quiet", "--prefix", str(rocm), "--channel", "conda-forge")
+        session.run(*create, "hip-runtime-amd=6.3.3", external=True)
+    # NumPy would load the system's C++ library first, which may be too old for these.
+    session.env.update(ROCM_PATH=str(rocm), LD_PRELOAD=str(rocm / "lib/libstdc++.so.6"))
+    pytest(session, "platform_tests/hip/check_compiles.py")
+
+
 @nox.session(name="paddle-gpu")
 def paddle_gpu(session: nox.Session) -> None:
     """Run the Paddle tests on PyPI's paddlepaddle-gpu (3 GB). It needs no GPU, and uses one if it can."""
@@ -192,4 +213,4 @@ def add_platform_session(platform: str) -> None:
 
 for backend in sorted((ROOT / "backends").glob("[!_]*/__init__.py")):
     if backend.parent.name not in NOT_ACCELERATORS:
-        add_platform_session(backend.parent.name)
+        add_platform_session(PLATFORM_OF_FOLDER.get(backend.parent.name, backend.parent.name))

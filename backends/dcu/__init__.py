@@ -1,4 +1,4 @@
-"""Hygon DCU: lightop's ops under PyTorch. Under Paddle it runs Paddle's own kernels and the composites."""
+"""Hygon DCU: lightop's ops under PyTorch. They go ahead of our own kernels, which are in backends/hip."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from moe_hal._contract import OPS
-from moe_hal._dispatch.backend import Backend, Evidence
+from moe_hal._dispatch.backend import Evidence, serves
 from moe_hal._dispatch.registry import backends, kernels_of
 
 _INTRODUCTION = """\
@@ -20,25 +20,37 @@ Paddle registers them. [Platforms](platforms.md) gives the vendor kernels' limit
 | Has run on | Meaning |
 |---|---|
 | **real hardware** | The conformance suite has passed on that hardware. |
+| emulated | Their source has passed it on [an emulator](platforms.md#the-emulator), which shows nothing of speed. |
 | stand-ins only | It has passed on a CPU, against imitations of the vendor's ops or device. |
-| not run | Neither. |
+| compiled only | The vendor's compiler accepts the kernels. |
+| not run | None of those. |
 """
-_LABELS = {"hardware": "**real hardware**", "stand-in": "stand-ins only", "not run": "not run"}
+_LABELS = {"hardware": "**real hardware**", "stand-in": "stand-ins only"}
 
 
 def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _rows(platform: Backend) -> Iterator[str]:
-    served = platform.evidence or {name for kernel in kernels_of(platform) for name in kernel.frameworks}
-    for framework in sorted(served):
+def _frameworks_by_platform() -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for backend in backends().values():
+        taken = {name for kernel in kernels_of(backend) for name in kernel.frameworks}
+        if backend.detect is not None:
+            found.setdefault(backend.name, set()).update(backend.evidence or taken)
+        for platform in backend.platforms:
+            found.setdefault(platform, set()).update(taken)
+    return found
+
+
+def _rows(platform: str, frameworks: set[str]) -> Iterator[str]:
+    for framework in sorted(frameworks):
         for backend in backends().values():
             kernels = [kernel for kernel in kernels_of(backend) if framework in kernel.frameworks]
-            if kernels and (backend is platform or backend.detect is None):
-                key = framework if backend is platform else f"{framework}@{platform.name}"
+            if kernels and serves(backend, platform):
+                key = framework if backend.name == platform else f"{framework}@{platform}"
                 evidence = backend.evidence.get(key, Evidence("not run"))
-                label = _LABELS[evidence.level] + (f" ({evidence.note})" if evidence.note else "")
+                label = _LABELS.get(evidence.level, evidence.level) + (f" ({evidence.note})" if evidence.note else "")
                 names = [", ".join(kernel.name for kernel in kernels if kernel.op == op) or "-" for op in OPS]
                 yield _row(framework, f"`{backend.name}`", label, *names)
 
@@ -47,7 +59,6 @@ def support_page() -> str:
     """The whole page, in Markdown."""
     header = [_row("Framework", "Backend", "Has run on", *(f"`{op}`" for op in OPS)), "|---" * (3 + len(OPS)) + "|"]
     sections = [_INTRODUCTION]
-    for name, backend in sorted(backends().items()):
-        if backend.detect is not None:
-            sections.append("\n".join([f"## {name}", "", *header, *_rows(backend), ""]))
+    for platform, frameworks in sorted(_frameworks_by_platform().items()):
+        sections.append("\n".join([f"## {platform}", "", *header, *_rows(platform, frameworks), ""]))
     return "\n".join(sections)

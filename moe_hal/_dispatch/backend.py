@@ -80,7 +80,8 @@ class Evidence:
     """What a backend has run on, for the support table.
 
     Attributes:
-        level: "hardware", "stand-in" (imitations of the vendor's ops or device) or "not run".
+        level: "hardware", "emulated" (its own kernels' source, on an emulator), "stand-in" (imitations of the
+            vendor's ops or device), "compiled only" or "not run".
         note: Which hardware, for example.
     """
 
@@ -88,7 +89,7 @@ class Evidence:
     note: str = ""
 
     def __post_init__(self) -> None:
-        check_choice("level", self.level, ("hardware", "stand-in", "not run"))
+        check_choice("level", self.level, ("hardware", "emulated", "stand-in", "compiled only", "not run"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,14 +100,16 @@ class Backend:
         name: The backend's name, and its platform's.
         kernels: Returns the kernels, best first. It must work on any machine: a vendor's package is
             imported in the kernel's `prepare`.
-        detect: Whether a framework's device belongs to this platform. None serves every platform.
+        detect: Whether a framework's device belongs to this platform. None serves every platform, or those
+            in `platforms`.
         priority: Higher goes first, in detection and in dispatch. A platform that poses as another needs
             a higher one than that other.
         trusted: Whether to skip checking each kernel against the reference on first use.
-        evidence: By framework name, for each framework that reaches this platform. A backend that serves
-            every platform uses keys such as "torch@cuda".
+        evidence: By framework name, for each framework that reaches this platform. A backend without
+            `detect` uses keys such as "torch@cuda".
         thread_safe: Whether several threads may be in its kernels' `objection` and `prepare` at once. If not,
             they take turns.
+        platforms: For a backend without `detect`, the names of the only platforms that it serves.
     """
 
     name: str
@@ -116,3 +119,16 @@ class Backend:
     trusted: bool = False
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     thread_safe: bool = False
+    platforms: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.platforms, str):
+            raise TypeError(f"platforms is {self.platforms!r}; expected a tuple of names")
+        if self.platforms and self.detect is not None:
+            raise ValueError(f"backend {self.name!r} has both detect and platforms; expected at most one")
+
+
+def serves(backend: Backend, platform: str) -> bool:
+    if backend.detect is not None:
+        return backend.name == platform
+    return not backend.platforms or platform in backend.platforms

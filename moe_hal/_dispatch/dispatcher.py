@@ -33,7 +33,7 @@ from moe_hal._contract import (
 )
 from moe_hal._contract.ops import map_tensors, tensors_of
 from moe_hal._dispatch import first_use
-from moe_hal._dispatch.backend import Backend, Kernel, Runner
+from moe_hal._dispatch.backend import Backend, Kernel, Runner, serves
 from moe_hal._dispatch.choices import Choice, Choices
 from moe_hal._dispatch.out import filling_out
 from moe_hal._dispatch.platform import platform_of
@@ -94,7 +94,7 @@ def _candidates(call: Call, platform: str, forced: str, rejected: dict[str, str]
     for backend in backends().values():
         if backend_name not in ("", backend.name):
             continue
-        if backend.detect is not None and backend.name != platform:
+        if not serves(backend, platform):
             if forced:
                 rejected[backend.name] = f"the tensors are on {platform}"
             continue

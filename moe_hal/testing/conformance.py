@@ -15,6 +15,7 @@ import numpy as np
 from moe_hal._base.errors import describe
 from moe_hal._base.validate import check_choice
 from moe_hal._contract import OPS
+from moe_hal._dispatch.backend import serves
 from moe_hal._dispatch.registry import backends, kernels_of
 from moe_hal.testing._experts_cases import experts_cases
 from moe_hal.testing._format_cases import format_cases
@@ -78,7 +79,7 @@ def kernels(target: Target, op: str) -> list[str]:
     names = [
         f"{backend.name}:{kernel.name}"
         for backend in backends().values()
-        if backend.detect is None or backend.name == target.platform
+        if serves(backend, target.platform)
         for kernel in kernels_of(backend)
         if kernel.op == op and target.framework in kernel.frameworks
     ]

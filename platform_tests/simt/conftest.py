@@ -1,6 +1,5 @@
-"""The files here are named check_*.py, so that only `nox -s simt`, or naming one, runs them."""
+"""Only `nox -s simt`, or naming one, runs the files here that are called check_*.py."""
 
-import functools
 import sys
 from pathlib import Path
 
@@ -12,11 +11,12 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("cuda", "hip
 
 
 @pytest.fixture
-def emulate(monkeypatch):
-    """`emulate("sm_80")` returns a target whose kernels run on the emulator."""
+def emulate(monkeypatch, request):
+    """`emulate("gfx942")` returns a target whose kernels run on the emulator. `--framework` picks its tensors."""
     from emulated_cards import install
 
     dispatcher.DISPATCHER.reset()
-    yield functools.partial(install, monkeypatch)
+    usual = request.config.getoption("framework") or "numpy"
+    yield lambda card, framework=usual, **options: install(monkeypatch, card, framework, **options)
     monkeypatch.undo()
     dispatcher.DISPATCHER.reset()

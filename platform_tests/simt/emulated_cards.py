@@ -1,13 +1,13 @@
 """Makes CPU tensors pass for a GPU's, so that a backend's real host code launches its real kernels on the emulator."""
 
 import dataclasses
+import itertools
 import struct
 
 import emulator
 from stand_in_driver import StandInDriver, _read
+from stand_in_runtime import StandInRuntime, change_backend
 
-from moe_hal._dispatch import registry
-from moe_hal._frameworks import FRAMEWORKS
 from moe_hal.backends.cuda import _sm80
 from moe_hal.testing import Target
 
@@ -19,10 +19,11 @@ class EmulatedSm80(StandInDriver):
 
     def __init__(self):
         super().__init__(80)
-        self.launch_count = 0
+        self._seeds = itertools.count(1)
 
     def install(self, monkeypatch, fw):
         monkeypatch.setattr(_sm80, "MMA", dataclasses.replace(_sm80.MMA, objection=lambda *_: _NOT_EMULATED))
+        change_backend(monkeypatch, "cuda")
         return super().install(monkeypatch, fw).defer_compiling(monkeypatch)
 
     def cuLaunchKernelEx(self, config, function, parameter_list, extra):
@@ -30,23 +31,28 @@ class EmulatedSm80(StandInDriver):
         program, _, entry, _ = self.launches[-1].variant
         *grid, threads = struct.unpack("4I", _read(config, 16))
         argument = _read(*struct.unpack("P", _read(parameter_list, 8)), program.params_bytes)
-        self.launch_count += 1
-        emulator.launch(self.machine, program, entry, grid, threads, argument, self.launch_count)
+        emulator.launch(self.machine, program, entry, grid, threads, argument, next(self._seeds))
         return 0
 
 
-# Each card's backend, and what stands in for its driver.
-CARDS = {"sm_80": ("cuda", EmulatedSm80)}
+class EmulatedHip(StandInRuntime):
+    def __init__(self, target):
+        super().__init__(target)
+        self.machine, self._seeds = emulator.Machine("hip", "hip.h", 64, target), itertools.count(1)
+
+    def hipModuleLaunchKernel(self, *arguments):
+        super().hipModuleLaunchKernel(*arguments)
+        program, entry, grid, threads, *_, argument = self.launches[-1]
+        emulator.launch(self.machine, program, entry, grid, threads, argument, next(self._seeds))
+        return 0
 
 
-def install(monkeypatch, card, framework="numpy"):
-    """Returns the target whose tensors are now on `card`.
+def backend_of(card):
+    return "cuda" if card == "sm_80" else "hip"
 
-    The kernels are made to take NumPy's arrays too, so that these tests need no framework installed.
-    """
-    (name, driver), target = CARDS[card], Target(framework)
-    driver().install(monkeypatch, target.fw)
-    backend = registry.backends()[name]
-    kernels = [dataclasses.replace(kernel, frameworks=FRAMEWORKS) for kernel in backend.kernels()]
-    monkeypatch.setitem(registry.backends(), name, dataclasses.replace(backend, kernels=lambda: kernels))
+
+def install(monkeypatch, card, framework="numpy", **options):
+    """Returns the target whose tensors are now on `card`, which is "sm_80" or a target of HIP's."""
+    target = Target(framework)
+    (EmulatedSm80() if card == "sm_80" else EmulatedHip(card)).install(monkeypatch, target.fw, **options)
     return target

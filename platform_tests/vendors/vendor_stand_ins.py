@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 
 from moe_hal._frameworks import framework_named, framework_of, installed_frameworks
+from moe_hal.plugin import Backend
 from moe_hal.testing import Target
 
 HALVES = ("bfloat16", "float16")
@@ -409,6 +410,7 @@ def pose_as(monkeypatch, framework, hardware):
     pytest.importorskip(framework)
     monkeypatch.setattr(f"moe_hal._frameworks.{framework}_devices.hardware", lambda device: hardware)
     monkeypatch.setattr("moe_hal.backends.dcu._detect._description", lambda fw, device: "K100_AI gfx928")
+    monkeypatch.setattr("moe_hal.backends.hip.BACKEND", Backend("hip", list))  # it has stand-ins of its own
     for name in installed_frameworks():  # a real accelerator stays out of the pretence
         if name in sys.modules:
             monkeypatch.setattr(framework_named(name), "accelerators", list)
