@@ -125,13 +125,19 @@ class Projection:
 
     def can_share_with(self, shared: Projection) -> bool:
         """Whether a kernel that is compiled for this stack can take an expert of `shared` in pieces."""
-
-        def kind(one: Projection) -> tuple[object, ...]:
-            stored = one.format, {**one.part_dtypes, "bias": "bias" in one.part_dtypes}, one.group_size, one.transposed
-            return *stored, one.activation, one.interleaved, one.power_of_two_scales, one.objection_to_vectors() is None
-
+        # The kernels know a shared expert's own strides, and are told of its biases' dtype when they run.
+        alike = replace(
+            shared,
+            sizes=self.sizes,
+            strides=self.strides,
+            block_scale_strides=self.block_scale_strides,
+            output_scale_strides=(self.output_scale_strides[0], shared.output_scale_strides[1]),
+            weight_at=self.weight_at,
+        )
+        readable = [(one.transposed, one.objection_to_vectors() is None) for one in (self, shared)]
+        is_alike = (alike.constants(), alike.format, readable[1]) == (self.constants(), self.format, readable[0])
         width, shared_width = (one.channels if self.first else one.inputs for one in (self, shared))
-        if kind(self) != kind(shared) or shared_width % width:
+        if not is_alike or shared_width % width:
             return False
         divides = not self.group_size and not (self.fp8 and width % FP8_BLOCK)
         return shared_width == width or (divides and shared_width <= _MAX_PIECES * width)

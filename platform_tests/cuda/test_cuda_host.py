@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kernel_variants import FORMATS, NOAUX_TC, OTHER_OPS, SMALL, blank, blank_batch, blank_layer, blank_weights
+from kernel_variants import FORMATS, NOAUX_TC, OTHER_OPS, SMALL, Format, blank, blank_batch, blank_layer, blank_weights
 from stand_in_driver import StandInDriver
 
 import moe_hal as mh
@@ -140,6 +140,19 @@ def test_a_layer_with_a_shared_expert_has_few_launches_and_one_scratch(card, fw,
     assert (len(driver.launches), made) == (launches, ["bfloat16", "uint8"])
     tensors = y, parts["router_weight"], parts["shared_gate"], parts["shared"].gate_up, parts["shared"].down
     assert all(was_passed(driver, fw, tensor) for tensor in tensors)
+
+
+def test_a_shared_expert_joins_the_routed_ones_only_in_their_own_format(card, fw, monkeypatch):
+    # FP8's formats differ only in how their scales are indexed, and INT4's in their groups.
+    formats = {name: format._replace(dtype="bfloat16") for name, format in FORMATS.items() if name[:2] != "fp"}
+    formats |= {name: Format("bfloat16", "float8_e4m3fn", name) for name in ("fp8_block", "fp8_channel", "fp8_tensor")}
+    for name, format in formats.items():
+        monkeypatch.setitem(FORMATS, name, format)
+    driver, x = card(90), blank(fw, "bfloat16", 30, SMALL.hidden)
+    for routed, shared in itertools.product(formats, repeat=2):
+        launched = driver.launched_by(mh.layer, x, **blank_layer(fw, SMALL, routed, shared), backend="cuda:wgmma")
+        pieces = {dict(variant.program.constants).get("PIECES", 0) for variant in launched}
+        assert max(pieces) == (routed == shared), (routed, shared)
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "int4_g32"])

@@ -80,7 +80,10 @@ def test_pieces_in_each_kernel_and_order_of_outputs(gpu, options, kernel, tokens
     check_layer(gpu, tokens, block(gpu, "dense", 2 * INTER, biases=True, **options), f"cuda:{kernel}")
 
 
-@pytest.mark.parametrize(("kind", "shared_kind", "width"), [("int4-g32", "dense", 384), ("dense", "fp8_block", 128)])
+@pytest.mark.parametrize(
+    ("kind", "shared_kind", "width"),
+    [("int4-g32", "dense", 384), ("dense", "fp8_block", 128), ("fp8_channel", "fp8_block", 384)],
+)
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_shared_expert_of_another_format(gpu, tokens, kind, shared_kind, width):
     check_layer(gpu, tokens, block(gpu, kind, width, shared_kind))
