@@ -45,7 +45,6 @@ from moe_hal._frameworks.torch_adapter import ADAPTER, TorchFramework
 _LIBRARY = torch.library.Library("moe_hal", "DEF")
 _ACTIVATION = "str activation, float alpha, float limit"
 
-_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # from PyTorch 2.7
 _router_config = functools.lru_cache(maxsize=256)(RouterConfig)
 _activation = functools.lru_cache(maxsize=256)(Activation)
 
@@ -284,7 +283,8 @@ def _refused(problem: Exception, like: Tensor) -> Tensor:
 
     After an error that reaches it while tracing, torch.compile gives up on the caller's function for good.
     """
-    if not torch.compiler.is_dynamo_compiling() or _is_exporting():
+    # In PyTorch 2.11, `is_exporting()` is true under torch.compile too.
+    if not torch.compiler.is_dynamo_compiling() or getattr(torch.compiler, "_is_exporting_flag", False):
         raise problem
     kind = (
         "TypeError"
