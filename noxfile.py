@@ -6,6 +6,7 @@ Arguments after `--` go to pytest, except `--require-hardware`, which turns a pl
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -16,8 +17,9 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2026.10.20"
-# `cpu` takes longer than the others together, so they take turns beside it. `-j 1` shows output as it comes.
-nox.options.sessions = ["cpu", "lint", "types", "paddle(2.6.2)", "sanitize", "packaging"]
+# Sessions start in the order of this list, or under a tag in that of the file. The longest come first, so that no core
+# idles at the end. `-j 1` shows output as it comes.
+nox.options.sessions = ["cpu", "paddle(2.6.2)", "sanitize", "types", "packaging", "lint"]
 nox.options.parallel = 2
 
 ROOT = Path(__file__).parent
@@ -27,10 +29,11 @@ REQUIRE_HARDWARE = "--require-hardware"
 NOT_ACCELERATORS = ("composite", "cpu", "paddle_native")
 PLATFORM_OF_FOLDER = {"hip": "rocm"}  # its other platform has a folder of its own
 
-QUICK, SLOW = ("-m", "not (full or download)"), ("-m", "full or download")
+QUICK = ("-m", "not (full or download)")
 ON_ALL_CORES = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", "--durations=10")
 
-without_accelerator = nox.session(tags=["full"], allow_parallel=True)
+without_accelerator = functools.partial(nox.session, allow_parallel=True)
+in_full_run = functools.partial(without_accelerator, tags=["full"])
 
 
 def group(*names: str) -> list[str]:
@@ -43,6 +46,7 @@ def install(session: nox.Session, *requirements: str) -> None:
     # An entry's key holds its sources, options and compiler, so sessions and runs can share what they compile.
     session.env["MOE_HAL_CACHE_DIR"] = str(session.cache_dir.resolve() / "kernels")
     session.env["CI"] = "true"  # a test that lacks NVRTC or a download then fails, and does not skip
+    session.env["OMP_NUM_THREADS"] = "1"  # the sessions already fill the cores, and idle threads spin
     if session.venv_backend != "none":
         # Byte-compiling all of PyTorch takes far longer than compiling what is imported, as long as that is kept.
         session.env["PYTHONDONTWRITEBYTECODE"] = ""
@@ -64,25 +68,30 @@ def cpu(session: nox.Session) -> None:
     pytest(session, *ON_ALL_CORES, *QUICK)
 
 
-@without_accelerator
-def lint(session: nox.Session) -> None:
-    """Run ruff on all Python, and hold the imports to the contracts in pyproject.toml."""
-    session.install(*group("lint"))
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("lint-imports", "--no-cache")
-    session.run("python", "platform_tests/check_import_contracts.py")
+@in_full_run(name="cpu-full")
+def cpu_full(session: nox.Session) -> None:
+    """Run the tests of `cpu` and `packaging`, and the slow ones that they leave out. Those download a 2.5 GB model."""
+    install(session, *group("test", "frameworks", "packaging"), *EXTRAS["hf"], *EXTRAS["cuda"])
+    pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_packaging.py")
+
+
+@in_full_run
+def vllm(session: nox.Session) -> None:
+    """Run the plugin in the real vLLM on the CPU, without the gigabytes of CUDA packages that vLLM asks for."""
+    install(session, *group("torch", "vllm"))
+    session.install("--no-compile", "--no-deps", *group("vllm-no-deps"))
+    pytest(session, "platform_tests/vllm_engine")
+
+
+@in_full_run
+def simt(session: nox.Session) -> None:
+    """Run the GPU kernels' source on the emulator. `-- -m exhaustive` runs the pairs that this leaves out."""
+    install(session, "pytest")
+    pytest(session, "--override-ini=python_files=check_*.py", "platform_tests/simt", "-m", "not exhaustive")
 
 
 @without_accelerator
-def types(session: nox.Session) -> None:
-    """Run strict mypy on the source."""
-    install(session, *group("types"))
-    session.run("mypy")
-
-
-@without_accelerator
-@nox.parametrize("version", ["2.6.2", "3.3.1"], ids=["2.6.2", "3.3.1"])
+@nox.parametrize("version", [nox.param("2.6.2", id="2.6.2", tags=["full"]), nox.param("3.3.1", id="3.3.1")])
 def paddle(session: nox.Session, version: str) -> None:
     """Run the quick Paddle tests with no PyTorch installed."""
     install(session, *group("test", "paddle"), f"paddlepaddle=={version}")
@@ -96,55 +105,14 @@ def sanitize(session: nox.Session) -> None:
     session.run("python", "platform_tests/cpu/sanitize.py", "-k", "native", *QUICK, *pytest_arguments(session))
 
 
-@without_accelerator
-def packaging(session: nox.Session) -> None:
-    """Install from the sdist's wheel, and run the demo elsewhere."""
-    install(session, *group("test", "packaging"))
-    pytest(session, "platform_tests/check_packaging.py", *QUICK)
+@in_full_run(name="sanitize-full")
+def sanitize_full(session: nox.Session) -> None:
+    """Run every build of the CPU kernels that this processor can execute under AddressSanitizer and UBSan."""
+    install(session, *group("test"))
+    session.run("python", "platform_tests/cpu/sanitize.py", *pytest_arguments(session))
 
 
-@without_accelerator
-def slow(session: nox.Session) -> None:
-    """Run the tests that `cpu`, `sanitize` and `packaging` leave out. They download a 2.5 GB model."""
-    install(session, *group("test", "frameworks", "packaging"), *EXTRAS["hf"], *EXTRAS["cuda"])
-    pytest(session, *ON_ALL_CORES, "--override-ini=python_files=test_*.py check_packaging.py", *SLOW)
-    session.run("python", "platform_tests/cpu/sanitize.py", *ON_ALL_CORES, *pytest_arguments(session))
-
-
-@without_accelerator
-def transformers(session: nox.Session) -> None:
-    """Run the transformers tests on the oldest release that is supported."""
-    install(session, *group("test", "torch"), "transformers==5.17.*")
-    files = [str(path) for path in sorted((ROOT / "platform_tests").rglob("test*transformers*.py"))]
-    if not files:
-        session.error("found no transformers tests")
-    pytest(session, *files, "-m", "not download")
-
-
-@without_accelerator
-def paddleformers(session: nox.Session) -> None:
-    """Run `accelerate` on the real PaddleFormers, without the packages that only its trainers use."""
-    install(session, *group("test", "paddleformers"))
-    session.install("--no-compile", "--no-deps", "paddleformers==1.2.0")
-    pytest(session, "platform_tests/paddleformers/check_paddleformers.py")
-
-
-@without_accelerator
-def vllm(session: nox.Session) -> None:
-    """Run the plugin in the real vLLM on the CPU, without the gigabytes of CUDA packages that vLLM asks for."""
-    install(session, *group("torch", "vllm"))
-    session.install("--no-compile", "--no-deps", *group("vllm-no-deps"))
-    pytest(session, "platform_tests/vllm_engine")
-
-
-@without_accelerator
-def simt(session: nox.Session) -> None:
-    """Run the GPU kernels' source on the emulator. `-- -m exhaustive` runs the pairs that this leaves out."""
-    install(session, "pytest")
-    pytest(session, "--override-ini=python_files=check_*.py", "platform_tests/simt", "-m", "not exhaustive")
-
-
-@without_accelerator
+@in_full_run
 def hiprtc(session: nox.Session) -> None:
     """Compile the kernels for AMD's cards, with hiprtc from conda-forge. It needs micromamba."""
     install(session, "pytest")
@@ -155,6 +123,48 @@ def hiprtc(session: nox.Session) -> None:
     # NumPy would load the system's C++ library first, which may be too old for these.
     session.env.update(ROCM_PATH=str(rocm), LD_PRELOAD=str(rocm / "lib/libstdc++.so.6"))
     pytest(session, "platform_tests/hip/check_compiles.py")
+
+
+@in_full_run
+def paddleformers(session: nox.Session) -> None:
+    """Run `accelerate` on the real PaddleFormers, without the packages that only its trainers use."""
+    install(session, *group("test", "paddleformers"))
+    session.install("--no-compile", "--no-deps", "paddleformers==1.2.0")
+    pytest(session, "platform_tests/paddleformers/check_paddleformers.py")
+
+
+@in_full_run
+def transformers(session: nox.Session) -> None:
+    """Run the transformers tests on the oldest release that is supported."""
+    install(session, *group("test", "torch"), "transformers==5.17.*")
+    files = [str(path) for path in sorted((ROOT / "platform_tests").rglob("test*transformers*.py"))]
+    if not files:
+        session.error("found no transformers tests")
+    pytest(session, *files, "-m", "not download")
+
+
+@in_full_run
+def types(session: nox.Session) -> None:
+    """Run strict mypy on the source."""
+    install(session, *group("types"))
+    session.run("mypy")
+
+
+@without_accelerator
+def packaging(session: nox.Session) -> None:
+    """Install from the sdist's wheel, and run the demo elsewhere."""
+    install(session, *group("test", "packaging"))
+    pytest(session, "platform_tests/check_packaging.py", *QUICK)
+
+
+@in_full_run
+def lint(session: nox.Session) -> None:
+    """Run ruff on all Python, and hold the imports to the contracts in pyproject.toml."""
+    session.install(*group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+    session.run("python", "platform_tests/check_import_contracts.py")
 
 
 @nox.session(name="paddle-gpu")
@@ -199,6 +209,7 @@ def add_platform_session(platform: str) -> None:
         if session.venv_backend != "none":
             expose_preinstalled_packages(session)
         install(session, *group("test"), *preinstalled_numpy())
+        del session.env["OMP_NUM_THREADS"]  # it runs alone
         info = ("python", "-m", "moe_hal", "info", "--platform", platform)
         report = str(session.run(*info, silent=True, success_codes=(0, 3)) or "")
         if absent := re.search(rf"^found no {platform} device.*", report, re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Installs the project in three ways, and runs it outside the checkout. `nox -s packaging slow` runs this file.
+"""Installs the project in three ways, and runs it outside the checkout. `nox -s packaging` runs this file.
 
 It needs git and a package index, so its name keeps it out of a plain pytest run.
 """

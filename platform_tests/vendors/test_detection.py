@@ -1,5 +1,6 @@
 """Which platform each framework's devices belong to, with the frameworks patched to look like vendors' builds."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -177,4 +178,20 @@ def test_import_and_discovery_load_no_framework():
         "assert not load_errors, load_errors;"
         "assert not {'torch', 'paddle', 'transformers'} & set(sys.modules)"
     )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="needs Paddle")
+def test_paddle_needs_no_pytorch():
+    script = """
+import sys
+sys.modules["torch"] = None
+import moe_hal.integrations.fastdeploy, moe_hal.nn.paddle, moe_hal.parallel, moe_hal.rl
+from moe_hal._cli import main
+from moe_hal.testing import Target, conformance
+
+assert main(["demo", "--framework", "paddle"]) == 0
+for case in {case.op: case for case in reversed(conformance.cases())}.values():
+    assert (result := conformance.run(case, Target("paddle"))).status == "pass", result
+"""
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
