@@ -2,8 +2,8 @@ import os
 import shutil
 
 import builds
-import emulator
 import pytest
+import qemu
 
 from moe_hal._dispatch.dispatcher import forget_choices
 from moe_hal.backends.cpu import _library
@@ -17,10 +17,10 @@ def compiler():
 
 @pytest.fixture(scope="session")
 def arm(tmp_path_factory):
-    if not (shutil.which(emulator.COMPILER) and shutil.which(emulator.QEMU)):
+    if not (shutil.which(qemu.COMPILER) and shutil.which(qemu.QEMU)):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs {emulator.COMPILER} and {emulator.QEMU}")
-    running = emulator.Emulator(tmp_path_factory.mktemp("arm"))
+        give_up(f"needs {qemu.COMPILER} and {qemu.QEMU}")
+    running = qemu.Emulator(tmp_path_factory.mktemp("arm"))
     yield running
     running.close()
 
@@ -36,7 +36,7 @@ def instruction_set(request, compiler, monkeypatch):
     build = request.param
     if build in builds.ARM:
         monkeypatch.setattr(_library, "_load", request.getfixturevalue("arm").load)
-        monkeypatch.setenv("CC", emulator.COMPILER)
+        monkeypatch.setenv("CC", qemu.COMPILER)
         monkeypatch.setenv("MOE_HAL_CFLAGS", builds.ARM[build])
     elif build in builds.X86:
         if build == loaded_instruction_set():

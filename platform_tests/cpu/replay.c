@@ -1,4 +1,4 @@
-// Makes calls of the CPU kernels, for emulator.py: replay MEMORY ADDRESS SIZE
+// Makes calls of the CPU kernels, for qemu.py: replay MEMORY ADDRESS SIZE
 //
 // The file MEMORY is mapped at ADDRESS, and starts with each call's arguments. A call is a line of input,
 //   LIBRARY FUNCTION THREADS COUNT [OFFSET MATMUL]...
