@@ -31,7 +31,7 @@ from moe_hal._dispatch.dispatcher import run_primitive
 from moe_hal._dispatch.parts import layer_from_parts
 from moe_hal._dispatch.platform import hardware_of, platform_of
 from moe_hal._dispatch.tracing import run_call
-from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, WeightFormat, int4_from_awq, round_rows_to_fp8
+from moe_hal._formats import FORMATS, FP8_BLOCK, Linear, int4_from_awq, round_rows_to_fp8
 from moe_hal._frameworks import CPU, FLOATS, INDICES, ITEM_SIZE, Device, Framework, Tensor, framework_of
 from moe_hal._frameworks.checks import check_stored_tensor as check_tensor
 from moe_hal._frameworks.chunking import chunks, join_chunks, scratch_values
@@ -86,7 +86,6 @@ __all__ = [
     "SwigluCall",
     "Tensor",
     "UnpermuteCall",
-    "WeightFormat",
     "aligned",
     "any_count",
     "cached_build",

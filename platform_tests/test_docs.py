@@ -1,9 +1,11 @@
-"""The documentation's links lead somewhere."""
+"""The documentation's links lead somewhere, and its lists are whole."""
 
 import re
 from pathlib import Path
 
 import pytest
+
+from moe_hal import plugin
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,3 +37,9 @@ def test_each_link_leads_to_a_file_and_to_one_heading(page):
 
 def test_the_readme_links_to_every_page():
     assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+
+
+def test_the_backend_guide_lists_exactly_the_names_of_the_plugin_module():
+    table = prose(ROOT / "docs" / "adding-a-backend.md").partition("## What `moe_hal.plugin` offers")[2]
+    listed = re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines() if row.startswith("|")))
+    assert sorted(listed) == sorted(plugin.__all__)

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import math
 import os
-import sys
 from pathlib import Path
 
 from moe_hal.plugin import Framework
@@ -28,9 +27,8 @@ def team(fw: Framework) -> tuple[int, int]:
 
 
 def _usual_count(fw: Framework) -> int:
-    if fw.name == "torch":
-        # PyTorch has already weighed OMP_NUM_THREADS, the affinity and set_num_threads.
-        return int(sys.modules["torch"].get_num_threads())
+    if threads := fw.cpu_threads():
+        return threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # OpenMP allows a count per level of nesting, and ignores a value that it cannot read.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -49,14 +47,10 @@ def _cpu_quota() -> int:
 @functools.cache
 def _gomp_parallel(fw: Framework) -> int:
     """The address of the function that runs work on the framework's OpenMP threads, or 0 to use our own."""
-    if fw.name == "numpy":
-        return 0
-    with contextlib.suppress(OSError, AttributeError, KeyError):
+    with contextlib.suppress(OSError, AttributeError):
         # OpenMP does not survive a fork. The library sees later forks itself, but not one before it was loaded.
-        if not _was_forked():
-            # PyTorch puts its runtime in the global scope. Paddle's is found among its module's dependencies.
-            scope = sys.modules["paddle.base.libpaddle"].__file__ if fw.name == "paddle" else None
-            return ctypes.cast(ctypes.CDLL(scope).GOMP_parallel, ctypes.c_void_p).value or 0
+        if (runtime := fw.openmp_runtime()) and not _was_forked():
+            return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
     return 0
 
 

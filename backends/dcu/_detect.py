@@ -14,13 +14,7 @@ _AMD = re.compile(r"\bgfx(908|90a|94[0-2]|950|1\w{3})\b|\b(AMD|Instinct|Radeon)\
 
 
 def _description(fw: Framework, device: Device) -> str:
-    if fw.name == "paddle":
-        import paddle
-
-        return str(paddle.device.cuda.get_device_name(device.ordinal))  # Paddle does not give the architecture
-    import torch
-
-    properties = torch.cuda.get_device_properties(device.ordinal)
+    properties = fw.gpu_properties(device)
     return f"{properties.name} {getattr(properties, 'gcnArchName', '')}"
 
 

@@ -24,11 +24,6 @@ if TYPE_CHECKING:
     from moe_hal.testing import Target
 
 PLATFORM_ABSENT = 3  # 1 and 2 would not tell it from a crash or a usage error
-# What the composites ask of Paddle. It quietly runs an op on the host if it has no kernel for the device.
-_PADDLE_KERNELS = {
-    "float32": "abs add cast clip concat divide erf exp expand matmul max multiply scale sigmoid softmax sum where",
-    "int32": "cumsum floor_divide greater_equal index_select less_than subtract",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,11 +69,6 @@ def _kernels(fw: Framework, device: Device, dtype: str) -> dict[str, Any]:
     return chosen
 
 
-def _left_to_the_host(fw: Framework, device: Device) -> list[str]:
-    wanted = _PADDLE_KERNELS if fw.name == "paddle" else {}
-    return [name for dtype, names in wanted.items() for name in names.split() if not fw.has_kernel(name, device, dtype)]
-
-
 def _device_reports(wanted: str | None, dtype: str) -> list[dict[str, Any]]:
     """One for each framework's kind of device, since asking every GPU would make a context on each."""
     reports: dict[tuple[str, str], dict[str, Any]] = {}
@@ -87,7 +77,7 @@ def _device_reports(wanted: str | None, dtype: str) -> list[dict[str, Any]]:
         if (fw.name, name) not in reports:
             report = reports[fw.name, name] = {"platform": name, "framework": fw.name, "devices": []}
             try:
-                report.update(ops=_kernels(fw, device, dtype), left_to_the_host=_left_to_the_host(fw, device))
+                report.update(ops=_kernels(fw, device, dtype), left_to_the_host=fw._missing_kernels(device))
             except Exception as error:
                 report.update(ops={}, error=describe(error))
         reports[fw.name, name]["devices"].append(str(device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -66,6 +67,18 @@ class Framework(ArrayOps):
         """Whether this build registers the framework's own kernel `name`. Only Paddle keeps such a list."""
         return False
 
+    def _missing_kernels(self, device: Device) -> list[str]:
+        """The ops that the composites use, and that the framework would quietly run on the host."""
+        return []
+
+    def cpu_threads(self) -> int | None:
+        """How many threads the framework's own CPU ops use, if it has a setting for that."""
+        return None
+
+    def openmp_runtime(self) -> ctypes.CDLL | None:
+        """A library through which to find the symbols of the framework's OpenMP runtime, if it may have one."""
+        return None
+
     # Metadata
 
     @abstractmethod
@@ -128,6 +141,10 @@ class Framework(ArrayOps):
     @abstractmethod
     def accelerators(self) -> list[Device]:
         """Every visible device other than the CPU."""
+
+    def gpu_properties(self, device: Device) -> Any:
+        """For a CUDA or ROCm device: its `name`, its `multi_processor_count`, and in PyTorch its `gcnArchName`."""
+        raise NotImplementedError
 
     @abstractmethod
     def stream(self, device: Device) -> int:

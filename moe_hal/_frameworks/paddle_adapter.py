@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -131,6 +132,8 @@ class PaddleFramework(Framework):
     on_device_of = staticmethod(paddle_devices.guard_for)
     is_capturing = staticmethod(paddle_devices.is_capturing)
     accelerators = staticmethod(paddle_devices.accelerators)
+    gpu_properties = staticmethod(paddle_devices.properties)
+    _missing_kernels = staticmethod(paddle_devices.missing_kernels)
     stream = staticmethod(paddle_devices.stream)
     synchronize = staticmethod(paddle_devices.synchronize)
 
@@ -140,6 +143,9 @@ class PaddleFramework(Framework):
 
     def has_dtype(self, dtype: str) -> bool:
         return dtype in _DTYPES
+
+    def openmp_runtime(self) -> ctypes.CDLL:
+        return ctypes.CDLL(paddle.base.libpaddle.__file__)  # it is among that module's dependencies
 
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         pointer = self.pointer(tensor)

@@ -11,6 +11,12 @@ from paddle.base import core
 
 from moe_hal._frameworks.base import CPU, Device, Tensor
 
+# What the composites ask of Paddle. It quietly runs an op on the host if it has no kernel for the device.
+_WANTED_KERNELS = {
+    "float32": "abs add cast clip concat divide erf exp expand matmul max multiply scale sigmoid softmax sum where",
+    "int32": "cumsum floor_divide greater_equal index_select less_than subtract",
+}
+
 
 def device_of(tensor: Tensor) -> Device:
     try:
@@ -75,6 +81,15 @@ def has_kernel(name: str, device: Device, dtype: str) -> bool:
     """
     keys = (key.strip("()").lower().split(", ") for key in _registered_kernels().get(name, ()))
     return any((key[0], key[-1]) == (device.kind.lower(), dtype) for key in keys)
+
+
+def missing_kernels(device: Device) -> list[str]:
+    wanted = ((name, dtype) for dtype, names in _WANTED_KERNELS.items() for name in names.split())
+    return [name for name, dtype in wanted if not has_kernel(name, device, dtype)]
+
+
+def properties(device: Device) -> Any:
+    return paddle.device.cuda.get_device_properties(device.ordinal)
 
 
 def guard(device: Device) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -87,8 +88,15 @@ class TorchFramework(Framework):
     mark_written = staticmethod(torch.autograd.graph.increment_version)
     pointer = staticmethod(torch.Tensor.data_ptr)
     accelerators = staticmethod(torch_devices.accelerators)
+    gpu_properties = staticmethod(torch_devices.properties)
     stream = staticmethod(torch_devices.stream)
     synchronize = staticmethod(torch_devices.synchronize)
+
+    def cpu_threads(self) -> int:
+        return int(torch.get_num_threads())  # which weighs OMP_NUM_THREADS, the affinity and set_num_threads
+
+    def openmp_runtime(self) -> ctypes.CDLL:
+        return ctypes.CDLL(None)  # PyTorch puts it in the global scope
 
     def signature(self, tensor: Tensor) -> tuple[object, ...]:
         grad = tensor.requires_grad and torch.is_grad_enabled()

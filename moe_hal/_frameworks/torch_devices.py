@@ -42,6 +42,10 @@ def hardware(device: Device) -> str:
     return next((vendor for tag, vendor in _VERSION_TAGS.items() if tag in torch.__version__), "nvidia")
 
 
+def properties(device: Device) -> Any:
+    return torch.cuda.get_device_properties(device.ordinal)
+
+
 def guard(device: Device) -> Any:
     return torch.cuda.device(device.ordinal) if device.kind == "cuda" else nullcontext()
 

@@ -27,15 +27,17 @@ def whole(function, spec=ANY_ROWS):
 
 
 def bytecode_translated(function):
-    """As FastDeploy translates a model. Returns the function, and one that lists its graphs' breaks."""
+    """As FastDeploy translates a model. Returns the function, and one that names the code of each graph."""
     from paddle.jit import sot
 
-    def breaks():
-        codes, _ = sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().cache[function.__code__]
-        return [[name for name in entry[0][0].co_names if name.startswith("$")] for entry in codes]
+    cache = sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache()
 
-    sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().clear()
-    return sot.symbolic_translate(function, training=False, backend=paddle.jit.dy2static.utils.Backend.PHI), breaks
+    def graphs():
+        # After a break the translator goes on in the function that caused it, or in a new one for the rest.
+        return [code.co_name for code, (translations, _) in cache.cache.items() for _ in translations]
+
+    cache.clear()
+    return sot.symbolic_translate(function, training=False, backend=paddle.jit.dy2static.utils.Backend.PHI), graphs
 
 
 @pytest.fixture(autouse=True)
@@ -133,13 +135,13 @@ def test_one_program_serves_every_token_count_and_follows_the_weights(build):
 def test_the_bytecode_translator_makes_one_graph_with_no_break(build):
     layer = make_layer(PADDLE, "float32")
     function = build(layer)
-    static, breaks = bytecode_translated(function)
+    static, graphs = bytecode_translated(function)
     for count in (5, 9, 70):
         x = states(count)
         paddle.jit.marker.dynamic_dims(x, 0)
         assert_same_bits(static(x), function(x))
         PADDLE.fw.copy_into(layer.weights.down, layer.weights.down * 2)
-    assert breaks() == [[]]
+    assert graphs() == ["run"]
 
 
 def test_a_translated_function_tells_layers_and_options_apart():
@@ -166,7 +168,9 @@ def test_results_and_holders_outlive_a_break_in_the_graph():
         paddle.jit.sot.psdb.breakgraph()
         return mh.experts(x, (routing.weights, routing.ids), weights), mh.route(x, config), weights
 
-    (y, routing, weights), expected = bytecode_translated(run)[0](x), run(x)
+    static, graphs = bytecode_translated(run)
+    (y, routing, weights), expected = static(x), run(x)
+    assert len(graphs()) > 1
     assert_same_bits(y, expected[0])
     assert_same_bits(routing.ids, expected[1].ids)
     assert_same_bits(mh.experts(x, expected[1], weights), mh.experts(x, expected[1], expected[2]))

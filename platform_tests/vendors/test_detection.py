@@ -42,7 +42,7 @@ def paddle_build(monkeypatch, rocm=False, name=""):
     fw = framework_named("paddle")
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
     monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
-    monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda _: name)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda _: SimpleNamespace(name=name))
     return fw
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_hal as mh
-from moe_hal._cli import info, main
+from moe_hal._cli import main
 from moe_hal._frameworks import CPU, framework_named
 from moe_hal.plugin import Backend, Kernel, run_call
 from moe_hal.testing import Target, conformance
@@ -75,4 +75,4 @@ def test_report_that_cannot_be_written_fails_before_any_case_runs(tmp_path, caps
 
 def test_info_asks_for_paddle_s_kernels_by_their_real_names():
     pytest.importorskip("paddle")
-    assert info._left_to_the_host(framework_named("paddle"), CPU) == []
+    assert framework_named("paddle")._missing_kernels(CPU) == []

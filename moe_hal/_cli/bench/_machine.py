@@ -24,10 +24,8 @@ def _proc_field(file: str, name: str) -> str | None:
 def _hardware(target: Target) -> str:
     if target.device.kind == "cpu":
         return _proc_field("cpuinfo", "model name") or platform.machine()
-    if (target.framework, target.device.kind) == ("torch", "cuda"):
-        return str(sys.modules["torch"].cuda.get_device_name(target.device.ordinal))
-    if (target.framework, target.device.kind) == ("paddle", "gpu"):
-        return str(sys.modules["paddle"].device.cuda.get_device_name(target.device.ordinal))
+    if target.device.kind in ("cuda", "gpu"):
+        return str(target.fw.gpu_properties(target.device).name)
     if (target.framework, target.device.kind) == ("torch", "hpu"):
         return str(sys.modules["torch"].hpu.get_device_name())
     return str(target.device)

@@ -133,12 +133,12 @@ def _run(call: ExpertsCall, may_wait: bool) -> Tensor:
         return by(None)
     if call.x_scale is not None:
         call = call._replace(x=_dequantized(call.x, call.x_scale), x_scale=None)
-    if may_wait and call.fw.name == "paddle" and call.weights.layout == "in_out":
+    if may_wait and call.weights.layout == "in_out":
         try:
             return by("paddle_native")
         except KernelFailedError as error:
             warn_once(__name__, f"FD_USE_PHI_MOE_PERMUTE is using moe_hal's ops in place of Paddle's: {error}")
         except UnsupportedError:
-            pass  # this Paddle lacks the ops, or they do not take such a layer
+            pass  # the framework lacks the ops, or they do not take such a layer
     check_call(call)
     return experts_from_primitives(call, alignment=ALIGNMENT)
