@@ -113,7 +113,8 @@ _EXTRAS = {
 
 def _kernel(op: str, *args: Any, **options: Any) -> Kernel:
     lists: dict[str, Any] = {"formats": tuple(FORMATS), "activations": tuple(_rows.ACTIVATIONS), "scorings": SCORINGS}
-    return Kernel(op, *args, **options | lists | {"token_range": any_count, "extras": _EXTRAS.get(op, ())})
+    options |= lists | {"token_range": any_count, "extras": _EXTRAS.get(op, ())}
+    return Kernel(op, *args, **options)
 
 
 def _sorting(op: str, run: Runner) -> Kernel:

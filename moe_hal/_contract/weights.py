@@ -29,7 +29,7 @@ _all_tensors = operator.attrgetter(*TENSOR_FIELDS)
 _options = operator.attrgetter("__class__", "format", "layout", "interleaved", "activation", "power_of_two_scales")
 
 
-@translatable_holder
+@translatable_holder(activation=lambda value: Activation(value) if isinstance(value, str) else value)
 @dataclass(frozen=True, eq=False, repr=False)
 class ExpertWeights:
     """Holds the caller's tensors without copying or repacking, so they can be updated in place.

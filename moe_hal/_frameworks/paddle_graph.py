@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -50,7 +49,7 @@ class _NamedResults(NamedTupleVariable):  # type: ignore[misc]
 
 
 def _mapped(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
-    """`value` with `function` applied to everything of those `kinds` in its containers and dataclasses."""
+    """`value` with `function` applied to everything of those `kinds` in its containers and holders."""
     if isinstance(value, kinds):
         return function(value)
     if isinstance(value, (tuple, list)):
@@ -58,11 +57,12 @@ def _mapped(value: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
         return getattr(value, "_make", type(value))(parts)
     if isinstance(value, dict):
         return {name: _mapped(part, kinds, function) for name, part in value.items()}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, _mapped(getattr(value, field.name), kinds, function))
-    return value
+    if not hasattr(value, "_translated_fields") or isinstance(value, type):
+        return value
+    blank = object.__new__(type(value))
+    for name in value._translated_fields:
+        setattr(blank, name, _mapped(getattr(value, name), kinds, function))
+    return blank
 
 
 def _stand_in(tensor: Tensor, unknown: int) -> StandIn:

@@ -133,27 +133,33 @@ def run_in_program(function: Callable[..., Result], args: tuple[Any, ...]) -> Re
     return result
 
 
-def _let_fill(cls: Any) -> None:
+def _let_fill(cls: Any, converters: dict[str, Callable[[Any], Any]]) -> None:
     """The simulation makes and copies a frozen dataclass by setting the fields of a blank one."""
     refuse, cls._translated_fields = cls.__setattr__, tuple(cls.__dataclass_fields__)
 
     def set_once(self: Any, name: str, value: Any) -> None:
-        is_blank = name in cls._translated_fields and name not in vars(self)
-        (object.__setattr__ if is_blank else refuse)(self, name, value)
+        if name not in cls._translated_fields or name in vars(self):
+            refuse(self, name, value)
+        object.__setattr__(self, name, converters[name](value) if name in converters else value)
 
     cls.__setattr__ = set_once
 
 
-def translatable_holder(cls: Class) -> Class:
-    """For a frozen dataclass of tensors."""
-    global _holders
-    _holders += (cls,)
-    _let_fill(cls)
-    return cls
+def translatable_holder(**converters: Callable[[Any], Any]) -> Callable[[Class], Class]:
+    """For a frozen dataclass of tensors, whose `__post_init__` does nothing in a program. Each of `converters` does
+    to a field what that would have done, and must let the simulation's own placeholders through."""
+
+    def register(cls: Class) -> Class:
+        global _holders
+        _holders += (cls,)
+        _let_fill(cls, converters)
+        return cls
+
+    return register
 
 
 def translatable_options(cls: Class) -> Class:
     """For a frozen dataclass with no tensors, whose `__post_init__` the simulation could not follow."""
     _Mark(("SOT",)).attach(cls.__post_init__)  # type: ignore[attr-defined]
-    _let_fill(cls)
+    _let_fill(cls, {})
     return cls

@@ -69,8 +69,9 @@ def made_inside(layer):
     gate_up, down = layer.weights.gate_up, layer.weights.down
 
     def run(x):
-        weights = mh.ExpertWeights(gate_up, down, activation=mh.Activation("clamped_silu", 1.3, 0.5))
-        return mh.experts(x, mh.route(x[:, :EXPERTS], mh.RouterConfig(3, scale=2)), weights)
+        routing = mh.route(x[:, :EXPERTS], mh.RouterConfig(3, scale=2))
+        y = mh.experts(x, routing, mh.ExpertWeights(gate_up, down, activation=mh.Activation("clamped_silu", 1.3, 0.5)))
+        return mh.experts(y, routing, mh.ExpertWeights(gate_up, down, activation="gelu_tanh"))
 
     return run
 
@@ -173,7 +174,7 @@ def test_results_and_holders_outlive_a_break_in_the_graph():
     assert len(graphs()) > 1
     assert_same_bits(y, expected[0])
     assert_same_bits(routing.ids, expected[1].ids)
-    assert_same_bits(mh.experts(x, expected[1], weights), mh.experts(x, expected[1], expected[2]))
+    assert weights.activation == mh.Activation("gelu")
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "int4", "nvfp4"])
