@@ -44,13 +44,6 @@ def _target_named(name: str) -> str:
 
 
 def card_of(fw: Framework, device: Device) -> Card:
-    if fw.name == "paddle":
-        import paddle
-
-        properties = paddle.device.cuda.get_device_properties(device.ordinal)
-    else:
-        import torch
-
-        properties = torch.cuda.get_device_properties(device.ordinal)
+    properties = fw.gpu_properties(device)
     stated = getattr(properties, "gcnArchName", "") or os.environ.get("MOE_HAL_HIP_TARGET")
     return Card((stated or _target_named(properties.name)).partition(":")[0], properties.multi_processor_count)

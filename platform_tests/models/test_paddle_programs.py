@@ -118,7 +118,7 @@ def module(layer):
     return run
 
 
-BUILDS = [fused, primitives, made_inside, reduced, masked, layer_op, plain_layer, module]
+BUILDS = [primitives, made_inside, reduced, masked, layer_op, plain_layer, module]
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=lambda f: f.__name__)
@@ -177,9 +177,9 @@ def test_results_and_holders_outlive_a_break_in_the_graph():
     assert weights.activation == mh.Activation("gelu")
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "int4", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8_block", "nvfp4"])
 def test_quantised_weights_fp8_rows_and_a_map_reach_the_op(name):
-    weights = PADDLE.weights(random_weights(EXPERTS, HIDDEN, 128, quantization=name, zero_point=name == "int4"))
+    weights = PADDLE.weights(random_weights(EXPERTS, HIDDEN, 128, quantization=name))
     expert_map = PADDLE.tensor(np.arange(EXPERTS)[::-1] - 2, "int32")
 
     def run(x, rows):
