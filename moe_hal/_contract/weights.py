@@ -70,6 +70,7 @@ class ExpertWeights:
 
     def __post_init__(self) -> None:
         if paddle_mode(self.gate_up) == "static":  # the op checks them
+            setattr(self, "activation", self.activation)  # noqa: B010  (`translatable_holder` converts it)
             return
         object.__setattr__(self, "activation", as_activation(self.activation))
         if not is_traced(self.gate_up):  # dispatch checks them when the traced graph runs

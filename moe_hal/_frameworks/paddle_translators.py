@@ -138,7 +138,8 @@ def _let_fill(cls: Any, converters: dict[str, Callable[[Any], Any]]) -> None:
     refuse, cls._translated_fields = cls.__setattr__, tuple(cls.__dataclass_fields__)
 
     def set_once(self: Any, name: str, value: Any) -> None:
-        if name not in cls._translated_fields or name in vars(self):
+        is_blank = name in cls._translated_fields and name not in vars(self)
+        if not (is_blank or (name in converters and getattr(self, name) == value)):
             refuse(self, name, value)
         object.__setattr__(self, name, converters[name](value) if name in converters else value)
 
@@ -146,8 +147,8 @@ def _let_fill(cls: Any, converters: dict[str, Callable[[Any], Any]]) -> None:
 
 
 def translatable_holder(**converters: Callable[[Any], Any]) -> Callable[[Class], Class]:
-    """For a frozen dataclass of tensors, whose `__post_init__` does nothing in a program. Each of `converters` does
-    to a field what that would have done, and must let the simulation's own placeholders through."""
+    """For a frozen dataclass of tensors. Each of `converters` is applied to a field when the simulation sets it, or
+    when it is set to its own value. It must let the simulation's placeholders through."""
 
     def register(cls: Class) -> Class:
         global _holders

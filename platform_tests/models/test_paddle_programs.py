@@ -159,22 +159,27 @@ def test_a_translated_function_tells_layers_and_options_apart():
     assert_same_bits(static(layers[0], config, x)[0], layers[0](x))
 
 
+def with_a_break(x, gate_up, down):
+    config, weights = mh.RouterConfig(2), mh.ExpertWeights(gate_up, down, activation="gelu")
+    routing = mh.route(x[:, :EXPERTS], config)
+    paddle.jit.sot.psdb.breakgraph()
+    return mh.experts(x, (routing.weights, routing.ids), weights), mh.route(x, config), weights
+
+
 def test_results_and_holders_outlive_a_break_in_the_graph():
-    layer, x = make_layer(PADDLE, "float32"), states(5)
-    gate_up, down = layer.weights.gate_up, layer.weights.down
+    held = make_layer(PADDLE, "float32").weights
+    args = states(5), held.gate_up, held.down
 
-    def run(x):
-        config, weights = mh.RouterConfig(2), mh.ExpertWeights(gate_up, down, activation="gelu")
-        routing = mh.route(x[:, :EXPERTS], config)
+    def in_a_closure(x):  # which the translator leaves whole if it breaks, and follows only into its calls
         paddle.jit.sot.psdb.breakgraph()
-        return mh.experts(x, (routing.weights, routing.ids), weights), mh.route(x, config), weights
+        return mh.ExpertWeights(held.gate_up, held.down, activation="gelu")
 
-    static, graphs = bytecode_translated(run)
-    (y, routing, weights), expected = static(x), run(x)
+    static, graphs = bytecode_translated(with_a_break)
+    (y, routing, weights), expected = static(*args), with_a_break(*args)
     assert len(graphs()) > 1
     assert_same_bits(y, expected[0])
     assert_same_bits(routing.ids, expected[1].ids)
-    assert weights.activation == mh.Activation("gelu")
+    assert weights.activation == bytecode_translated(in_a_closure)[0](args[0]).activation == mh.Activation("gelu")
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "nvfp4"])
