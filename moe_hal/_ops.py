@@ -295,6 +295,7 @@ def masked_experts(
 
 def _layer_call(
     x: Tensor,
+    record: Any,
     router_weight: Tensor,
     config: RouterConfig,
     weights: ExpertWeights,
@@ -303,7 +304,6 @@ def _layer_call(
     shared: ExpertWeights | None,
     shared_gate: Tensor | None,
     replay_ids: Tensor | None,
-    record: Any,
     weight_at: str,
     batch_invariant: bool,
     out: Tensor | None,
@@ -320,8 +320,8 @@ def run_layer(call: LayerCall, record: Any, backend: str | None) -> Tensor:
     return output
 
 
-def _make_and_run_layer(x: Tensor, backend: str | None, parts: Sequence[Any], record: Any, *options: Any) -> Tensor:
-    return run_layer(_layer_call(x, *parts, record, *options), record, backend)
+def _make_and_run_layer(x: Tensor, backend: str | None, record: Any, *rest: Any) -> Tensor:
+    return run_layer(_layer_call(x, record, *rest), record, backend)
 
 
 def layer(
@@ -352,7 +352,7 @@ def layer(
         weight_at, batch_invariant, out: As in `experts`. Invariance covers the router too.
     """
     parts = router_weight, config, weights, selection_bias, logit_bias, shared, shared_gate, replay_ids
-    return outside_paddle_graph(_make_and_run_layer, x, backend, parts, record, weight_at, batch_invariant, out)
+    return outside_paddle_graph(_make_and_run_layer, x, backend, record, *parts, weight_at, batch_invariant, out)
 
 
 _CALL_OF_OP: dict[Callable[..., Any], Callable[..., Call]] = {

@@ -45,8 +45,8 @@ class Function:
             linear_argument(self.fw, linear, (name, f"{name}_"), rows_dtype, first.power_of_two_scales)
             for name, linear in zip(("gate_up", "down"), first.linears, strict=True)
         )
-        assert isinstance(first.activation, Activation)
-        activation, at = self.activation(first.activation, first.interleaved), self.constant(f"at_{weight_at}")
+        given = Activation(first.activation) if isinstance(first.activation, str) else first.activation
+        activation, at = self.activation(given, first.interleaved), self.constant(f"at_{weight_at}")
         return lambda w: {"gate_up": gate_up(w), "down": down(w), "activation": activation, "weight_at": at}
 
     def __call__(self, tensors: dict[str, Tensor | None], **fields: Any) -> None:

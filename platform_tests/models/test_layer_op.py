@@ -9,6 +9,7 @@ import pytest
 from made_layers import EXPERTS, HIDDEN, ROUTER, in_float64, make_layer, tokens
 
 import moe_hal as mh
+from moe_hal.plugin import hold_weights
 from moe_hal.testing import (
     Target,
     _layer_cases,
@@ -76,6 +77,13 @@ def test_arguments_that_do_not_fit(changes, message):
 def test_logits_of_arguments_that_do_not_fit(changes, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         mh.router_logits(**{"x": X, "weight": WEIGHT} | changes)
+
+
+def test_unchecked_holders_may_name_their_activation(target):
+    layer, x = make_layer(target), tokens(target, 5)
+    weights, shared = (hold_weights(w.gate_up, w.down, activation="silu") for w in (layer.weights, layer.shared))
+    assert_same_bits(dataclasses.replace(layer, weights=weights, shared=shared)(x), layer(x))
+    assert_same_bits(mh.experts(x, layer.route(x), weights), mh.experts(x, layer.route(x), layer.weights))
 
 
 def test_an_unfused_layer_has_the_trainers_bits(target):
