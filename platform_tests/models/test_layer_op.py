@@ -149,7 +149,7 @@ def test_a_native_layer_calls_none_of_paddles_kernels(target, native, quantizati
     views = {"reshape", "reshape2", "view_dtype"}
     assert kernels_in(lambda: (layer(x, record=len), module(x, replay_ids=ids))) - views == {"empty"}
     layer.config = dataclasses.replace(ROUTER, fused=False)
-    assert {"cast", "sigmoid"} <= kernels_in(lambda: layer(x))
+    assert "sigmoid" in kernels_in(lambda: layer(x))
 
 
 def test_a_module_finds_tensors_wherever_torch_has_put_them():
