@@ -14,6 +14,8 @@ constexpr int LANES_PER_GROUP = power_of_two_within(WARP_SIZE / GROUPS);
 constexpr int SPAN = ceil_div(GROUP_SIZE, LANES_PER_GROUP);  // a lane's share of one group
 constexpr int RUN = SPAN * GROUPS_PER_LANE;
 constexpr bool FULL = RUN * WARP_SIZE == EXPERTS;  // every lane's run is whole
+// This score takes long enough that the chosen experts' are looked up, and not computed again.
+constexpr bool KEEPS_SCORES = SCORING == Scoring::sqrtsoftplus && !BY_LOGIT && !REPLAY;
 constexpr float LARGEST = 3.402823466e38f;
 
 // Unsigned keys order as their floats do, so that one redux instruction finds a maximum. No float has key 0.
@@ -21,6 +23,7 @@ constexpr u32 INELIGIBLE = 0;
 
 struct alignas(16) WarpMemory {
   u32 keys[WARP_SIZE][RUN];
+  float scores[KEEPS_SCORES ? EXPERTS : 1];
   u32 group_keys[GROUPS];
 };
 
@@ -61,23 +64,27 @@ INLINE float sigmoid(float x) {
 }
 
 // softplus(x) is max(x, 0) + log(1 + e) with e = exp(-|x|). The polynomial is a minimax fit of log(1 + e) / e on
-// [0, 1], within 4e-8. To choose, a quicker exponential will do: its error reaches 2e-6 only for scores below 1e-18.
-template <bool TO_CHOOSE> INLINE float sqrt_softplus(float x) {
+// [0, 1], within 4e-8. The QUICK form is within 1e-6 down to LEAST_QUICK_SCORE, and will do to choose below that.
+constexpr float LEAST_QUICK_SCORE = 0x1p-10f;
+template <bool QUICK> INLINE float sqrt_softplus(float x) {
   constexpr float TERMS[] = {0.00536481073f, -0.0300657401f, 0.0792044543f, -0.137537958f, 0.19153652f,
                              -0.24857163f, 0.333213225f, -0.49999648f, 1.0f};
-  const float e = TO_CHOOSE ? quick_exp2(fabsf(x) * -1.4426950408889634f) : expf(-fabsf(x));
+  const float e = QUICK ? quick_exp2(fabsf(x) * -1.4426950408889634f) : expf(-fabsf(x));
   float ratio = TERMS[0];
   UNROLL for (int i = 1; i < 9; ++i) ratio = fmaf(ratio, e, TERMS[i]);
   const float softplus = fmaf(ratio, e, fmaxf(x, 0.0f));
   // Scaled by a power of 4, so that a subnormal keeps its root.
-  return TO_CHOOSE || softplus > 1.0f ? quick_sqrt(softplus) : quick_sqrt(softplus * 0x1p64f) * 0x1p-32f;
+  return QUICK ? quick_sqrt(softplus) : quick_sqrt(softplus * 0x1p64f) * 0x1p-32f;
 }
 
 struct Scorer {
   float top, total;
   template <bool TO_CHOOSE = false> INLINE float of(float logit) const {
-    if constexpr (SCORING == Scoring::sqrtsoftplus) return sqrt_softplus<TO_CHOOSE>(logit);
-    else return SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
+    if constexpr (SCORING == Scoring::sqrtsoftplus) {
+      const float quick = sqrt_softplus<true>(logit);
+      return TO_CHOOSE || quick >= LEAST_QUICK_SCORE ? quick : sqrt_softplus<false>(logit);
+    }
+    return SOFTMAX ? expf(logit - top) / total : sigmoid(logit);
   }
 };
 
@@ -193,8 +200,11 @@ INLINE Routed route_token(const RouteParams& p, WarpMemory& memory, i64 token, c
   UNROLL for (int i = 0; (SCORING != Scoring::sigmoid || BY_LOGIT) && i < RUN; ++i) choice[i] = finite(choice[i]);
   if constexpr (!SCORED) score = make_scorer(run, choice);
   if constexpr (!SCORED && !BY_LOGIT) {
-    UNROLL for (int i = 0; i < RUN; ++i)
-      choice[i] = HAS_BIAS ? finite(score.of<true>(choice[i]) + bias[i]) : score.of<true>(choice[i]);
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      const float own = score.of<true>(choice[i]);
+      if (KEEPS_SCORES && run.has(i)) memory.scores[run.first_expert + i] = own;
+      choice[i] = HAS_BIAS ? finite(own + bias[i]) : own;
+    }
   }
 
   int id = -1;
@@ -203,6 +213,8 @@ INLINE Routed route_token(const RouteParams& p, WarpMemory& memory, i64 token, c
   else if (lane < TOP_K) id = min(max(index_at(p.replay_ids, token * TOP_K + lane), -0x80000000ll), 0x7fffffffll);
 
   float weight = 0.0f;
-  if (u32(id) < EXPERTS) weight = SCORED ? to_float(logits[id]) : score.of(finite(to_float(logits[id])));
+  if (KEEPS_SCORES && id >= 0) weight = memory.scores[id];
+  if (u32(id) < EXPERTS && weight < LEAST_QUICK_SCORE)
+    weight = SCORED ? to_float(logits[id]) : score.of(finite(to_float(logits[id])));
   return {id, normalize(p, weight) * p.scale};
 }
