@@ -53,19 +53,22 @@ def format_rows(limits: tuple[float, float]) -> Iterator[Row]:
 
 def activation_rows() -> Iterator[Row]:
     """For the same work: experts with no gate are half as wide again, so they have as many weights."""
-    shape = SHAPES["qwen3-30b"]
-    gated, wider = make_weights(shape), make_weights(shape._replace(intermediate=shape.intermediate * 3 // 2))
-    contenders = {
-        "silu": gated,
-        "limited_silu": dataclasses.replace(gated, activation=mh.Activation("limited_silu", limit=10.0)),
-        "capped_silu": dataclasses.replace(gated, activation=mh.Activation("capped_silu", limit=7.0)),
-        "relu2": mh.ExpertWeights(wider.gate_up[:, : wider.intermediate_size].clone(), wider.down, activation="relu2"),
-    }
-    settle()
-    for tokens in TOKENS:
-        batches = make_batches(shape, tokens)
-        rounds = [{name: ours_us(weights, batches) for name, weights in contenders.items()} for _ in range(_ROUNDS)]
-        yield {"tokens": tokens, **{name: statistics.median(times[name] for times in rounds) for name in contenders}}
+    for model in ("qwen3-30b", "ernie-4.5-21b"):
+        shape = SHAPES[model]
+        gated, wider = make_weights(shape), make_weights(shape._replace(intermediate=shape.intermediate * 3 // 2))
+        up_alone = wider.gate_up[:, : wider.intermediate_size].clone()
+        contenders = {
+            "silu": gated,
+            "limited_silu": dataclasses.replace(gated, activation=mh.Activation("limited_silu", limit=10.0)),
+            "capped_silu": dataclasses.replace(gated, activation=mh.Activation("capped_silu", limit=7.0)),
+            "relu2": mh.ExpertWeights(up_alone, wider.down, activation="relu2"),
+        }
+        settle()
+        for tokens in TOKENS:
+            batches = make_batches(shape, tokens)
+            rounds = [{name: ours_us(w, batches) for name, w in contenders.items()} for _ in range(_ROUNDS)]
+            times = {name: statistics.median(one[name] for one in rounds) for name in contenders}
+            yield {"model": model, "tokens": tokens, **times}
 
 
 def masked_rows() -> Iterator[Row]:

@@ -5,6 +5,13 @@
 
 using Fragments = u32[4][4];
 
+// Like `twice`, it costs nothing in this spelling.
+INLINE u32 high_half_twice(u32 word) {
+  u32 pair;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(pair) : "r"(word));
+  return pair;
+}
+
 // A group's scale in both halves of a pair.
 template <class V, class Scale> INLINE u32 scale_pair(u32 bits) {
   if constexpr (same<Scale, V>) return twice(bits);
@@ -14,7 +21,7 @@ template <class V, class Scale> INLINE u32 scale_pair(u32 bits) {
   if constexpr (same<Scale, float>) scale = __uint_as_float(bits);
   else if constexpr (same<Scale, e4m3>) scale = to_float(f16{u16(widen_e4m3_pair(bits))});
   else scale = to_float(Scale{decltype(Scale::bits)(bits)});
-  if constexpr (same<Scale, e4m3>) return twice(__float_as_uint(scale) >> 16);  // it needs no rounding
+  if constexpr (same<Scale, e4m3>) return high_half_twice(__float_as_uint(scale));  // it needs no rounding
   return pack_pair<V>(scale, scale);
 }
 

@@ -149,6 +149,19 @@ template <int N> INLINE void multiply(const Job& job, const ThreadCoord& coord, 
   pin_registers<N / 2>(acc[1]);
 }
 
+// A warpgroup whose rows only pad the last tile leaves the tensor cores to the other. FP8's two take turns throughout.
+INLINE bool only_pads(const Job& job, const ThreadCoord& coord) {
+  constexpr bool POSSIBLE = !FP8 && WARPGROUPS == 2 && ceil_div(OUTPUTS, 128) % 2 == 1;
+  return POSSIBLE && __any_sync(ALL_LANES, coord.warpgroup == 1 && job.weight_tile == WEIGHT_TILES - 1);
+}
+
+INLINE void skip_job(StageRing& ring) {
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_full();
+    ring.release();
+  }
+}
+
 static_assert(EPILOGUE_AT + EPILOGUE_BYTES <= SHARED_BYTES);
 
 extern "C" __global__ __launch_bounds__(BLOCK_THREADS, BLOCKS_PER_SM) void gemm(const __grid_constant__ Params params) {
@@ -157,6 +170,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_THREADS, BLOCKS_PER_SM) void gemm(
     Epilogue epilogue(p, coord, shared_at(EPILOGUE_AT));
     if (FP8 && coord.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
     consume_each_job(p, coord, [&](const Job& job, StageRing& ring) {
+      if (only_pads(job, coord)) return skip_job(ring);
       const auto rows = epilogue.look_up_rows(job);
       Accumulators acc;
       multiply<TILE_ROWS>(job, coord, ring, acc);
