@@ -17,6 +17,7 @@ from moe_hal.backends._gpu.weights import Weights
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 MAX_TOKENS = 4
+BRANCHES = True
 # Each slot reads its expert's weights for itself. Past this many repeated bytes, sorting is cheaper.
 _MAX_REPEATED_BYTES = 12 << 20
 
@@ -89,7 +90,11 @@ def _row_tuning(projection: Projection, slots: int, lanes: int) -> dict[str, int
 
 def _plan_rows(problem: GemvProblem) -> Gemv:
     projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots, problem.gpu.runtime.lanes)
-    constants, threads, rows = {**problem.constants(), **tuning}, tuning["THREADS"], tuning["ROWS"]
+    constants, threads, rows = (
+        {**problem.constants(), **tuning, "BRANCHES": BRANCHES},
+        tuning["THREADS"],
+        tuning["ROWS"],
+    )
     geometry = Geometry(threads, grid_y=problem.sums)
     function = Function(problem.gpu, "gemv_rows.cu:gemv", params.GEMV, constants, geometry, projection.headers())
     return Gemv(function, ceil_div(projection.outputs, rows))

@@ -33,6 +33,12 @@ INLINE Work work_of(const Slot (&slots)[SLOTS], int pass) {
   return {k, index < SLOTS * ROW_VECTORS ? slots[k].expert : -1, index % ROW_VECTORS * VECTOR};
 }
 
+INLINE bool has_work(const Slot (&slots)[SLOTS], int first_pass) {
+  bool found = false;
+  UNROLL for (int pass = 0; pass < BATCH; ++pass) found |= work_of(slots, first_pass + pass).expert >= 0;
+  return found;
+}
+
 INLINE int output_of_row(int row) {
   const int channel = blockIdx.x * BLOCK_CHANNELS + row / HALVES;
   return output_of(CHANNELS % BLOCK_CHANNELS ? min(channel, CHANNELS - 1) : channel, row % HALVES);
@@ -69,6 +75,8 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
         inputs[pass][i] = load_if((const uint4*)(input_of(p, k) + input) + i, expert >= 0);
     }
     issue_loads_now();
+    // ptxas also lifts arithmetic above a barrier, and FP8's is long enough to hold up the loads. A branch stops that.
+    if (FP8 && BRANCHES && !__any_sync(ALL_LANES, has_work(slots, first))) continue;
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = work_of(slots, first + pass);
       float x[VECTOR];
