@@ -42,8 +42,11 @@ class Gemm:
         self.function, self.tile_rows = function, tile_rows
         self.weight_tiles = ceil_div(self.projection.outputs, tile_outputs)
 
-    def launch(self, count: int, argument: bytes, *, weights: Weights, input: int, input_row_bytes: int) -> Launch:
-        """For up to `count` sorted rows. `argument` is a `GemmParams`, and the keywords repeat some of its fields."""
+    def launch(self, count: int, argument: bytes, *, weights: Weights, input: tuple[int, int, int]) -> Launch:
+        """For up to `count` sorted rows. `argument` is a `GemmParams`, and the keywords repeat some of its fields.
+
+        `input` is an address, the rows that may be read from there, and the bytes from one to the next.
+        """
         jobs = most_tiles(count, self.projection.all_experts, self.tile_rows) * self.weight_tiles
         return self.function.handle, jobs, argument
 

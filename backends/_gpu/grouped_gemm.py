@@ -82,7 +82,7 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: GroupedGemmCall) -> Runner:
             output=fw.pointer(out),
             input_row_bytes=row_bytes,
         )
-        launches.append(gemm.launch(count, argument, weights=weights, input=input, input_row_bytes=row_bytes))
+        launches.append(gemm.launch(count, argument, weights=weights, input=(input, count, row_bytes)))
         gpu.runtime.enqueue(gpu, fw.stream(device), launches)
         return out
 

@@ -85,7 +85,7 @@ def _prepare(engine: GemmEngine, gpu: Gpu, call: MaskedExpertsCall) -> Runner:
                 output_scales=h_scales,
                 input_row_bytes=row_bytes,
             )
-            launches.append(gemm.launch(rows, argument, weights=own, input=input, input_row_bytes=row_bytes))
+            launches.append(gemm.launch(rows, argument, weights=own, input=(input, rows, row_bytes)))
         return launches
 
     tensors_of, writes_out = operator.attrgetter(*readers), can_write(fw, call.out)

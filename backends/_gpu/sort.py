@@ -50,13 +50,6 @@ class Sort:
         self.functions = [self.count, self.place]
         self.threads = self.place.geometry.threads
 
-    def _grid(self, slots: int) -> tuple[int, int]:
-        """The blocks, and the slots of each lane."""
-        threads = self.threads
-        blocks = 1 if slots <= 3 * threads else min(_MAX_BLOCKS, -(-slots // threads))
-        per_lane = -(-slots // (blocks * threads))
-        return -(-slots // (per_lane * threads)), per_lane
-
     def counts_bytes(self, slots: int) -> int:
         """For up to so many."""
         return 0 if slots <= self.most_recounted else 4 * min(_MAX_BLOCKS, -(-slots // self.threads)) * self.experts
@@ -75,7 +68,9 @@ class Sort:
         offsets: int = 0,
         schedule: int = 0,
     ) -> list[Launch]:
-        (blocks, per_lane), recounts = self._grid(slots), slots <= self.most_recounted
+        threads, recounts = self.threads, slots <= self.most_recounted
+        per_lane = -(-slots // (threads if slots <= 3 * threads else _MAX_BLOCKS * threads))  # few take one block
+        blocks = -(-slots // (per_lane * threads))
         argument = params.SORT.pack(
             ids=ids,
             expert_map=expert_map,

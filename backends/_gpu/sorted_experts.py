@@ -49,6 +49,8 @@ class SortedPipeline:
         self.y_row_bytes, (self.h_row_bytes, self.h_scale_bytes) = up.inputs * item, operand_bytes(down)
         self.hidden = up.inputs
         self.x_row_bytes = self.staged.row_bytes if self.staged else x_stride * (1 if x_is_fp8 else item)
+        # Discarding rows that fit in L2 measured up to 3% faster, and slower for larger batches.
+        self.most_discarded = int(0.8 * gpu.l2_bytes) // self.y_row_bytes
         self._tables = functools.lru_cache(maxsize=256)(self._lay_out_tables)
         self._layout = functools.lru_cache(maxsize=8)(self._lay_out)
 
@@ -66,28 +68,29 @@ class SortedPipeline:
         )
 
     def _lay_out(self, tokens: int) -> tuple[int, int, int, int, list[int]]:
-        """Scratch starts with y, a row for each slot, and h is the first GEMM's result.
+        """Scratch starts with h, the first GEMM's result, and y has a row for each slot.
 
-        Returns its size, the offsets of h, of h's scales and of the tables, and each table's from there. The tables
+        Returns its size, the offsets of h's scales, of y and of the tables, and each table's from there. The tables
         borrow the result's memory if they fit, since that is written last, and then their offset is 0.
         """
         slots, room = tokens * self.problem.top_k, tokens * self.y_row_bytes if self.vector > 1 else 0
-        tables = self._tables(tokens | _ROUNDED_TOKENS - 1)
-        if tables[-1] > room:
-            tables = self._tables(tokens)
-        own = tables[-1] if tables[-1] > room else 0
-        _, h_at, scales_at, tables_at, size = lay_out(
-            slots * self.y_row_bytes, slots * self.h_row_bytes, slots * self.h_scale_bytes, own
-        )
-        return size, h_at, scales_at, own and tables_at, tables
+        scales_at = slots * self.h_row_bytes + 255 & -256
+        y_at = scales_at + slots * self.h_scale_bytes + 255 & -256
+        end, tables = y_at + slots * self.y_row_bytes, self._tables(tokens | _ROUNDED_TOKENS - 1)
+        if tables[-1] <= room or (tables := self._tables(tokens))[-1] <= room:
+            return end, scales_at, y_at, 0, tables
+        _, tables_at, size = lay_out(end, tables[-1])
+        return size, scales_at, y_at, tables_at, tables
 
     def scratch_bytes(self, tokens: int) -> int:
         return self._layout(tokens)[0]
 
     def launches(self, tokens: int, operands: Operands) -> list[Launch]:
-        x, x_scales, ids, expert_map, routing_weights, up, down, out, y, addend = operands
-        slots, (_, h_at, scales_at, tables_at, tables) = tokens * self.problem.top_k, self._layout(tokens)
-        h, h_scales, base = y + h_at, y + scales_at, y + tables_at if tables_at else out
+        x, x_scales, ids, expert_map, routing_weights, up, down, out, h, addend = operands
+        slots, (size, scales_at, y_at, tables_at, tables) = tokens * self.problem.top_k, self._layout(tokens)
+        h_scales, y, base = h + scales_at, h + y_at, h + tables_at if tables_at else out
+        # Other counts give the same power of two, and so share the description of h that a GEMM may need.
+        h_rows = max(1 << (size // self.h_row_bytes).bit_length() - 1, slots)
         schedule, counts, slot_of_row, row_weights, x_copy, copy_scales, _ = [base + at for at in tables]
 
         launches = self.sort.launches(
@@ -143,13 +146,12 @@ class SortedPipeline:
             out=out,
             index_limit=self.sort.experts,
             tokens=tokens,
-            # Discarding rows that fit in L2 measured up to 3% faster, and slower for larger batches.
-            discard=slots * self.y_row_bytes <= 0.8 * self.problem.gpu.l2_bytes and y % 128 == 0,
+            discard=slots <= self.most_discarded and y % 128 == 0,
         )
         return [
             *launches,
-            self.up.launch(slots, first, weights=up, input=x, input_row_bytes=self.x_row_bytes),
-            self.down.launch(slots, second, weights=down, input=h, input_row_bytes=self.h_row_bytes),
+            self.up.launch(slots, first, weights=up, input=(x, tokens, self.x_row_bytes)),
+            self.down.launch(slots, second, weights=down, input=(h, h_rows, self.h_row_bytes)),
             self.combine.launch(tokens, combining),
         ]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 
 from moe_hal.backends._gpu.formats import FORMATS
@@ -118,16 +117,16 @@ class Sm90Gemm(Gemm):
         super().__init__(problem, function, tiling.tile_rows, tiling.tile_outputs, reorders=projection.bits == 4)
 
         self.maps = _tma.weight_maps(gpu, projection, tiling.k_block_bytes // projection.item_size)
-        self.input_map = functools.partial(_tma.rows_map, gpu, ITEM_SIZE[projection.dtype], projection.inputs)
+        self.input_map = _tma.rows_maps(gpu, ITEM_SIZE[projection.dtype], projection.inputs)
         self.prefetch_steps = _PREFETCH_BYTES // tiling.weight_bytes
         self.prefetch_from = _PREFETCH_FROM_ROWS * projection.experts
 
-    def launch(self, count: int, argument: bytes, *, weights: Weights, input: int, input_row_bytes: int) -> Launch:
+    def launch(self, count: int, argument: bytes, *, weights: Weights, input: tuple[int, int, int]) -> Launch:
         weight_map, shared_map = self.maps(weights)
         whole = PARAMS.pack(
             weight_map=weight_map,
             shared_map=shared_map,
-            input_map=b"" if self.gathers else self.input_map(count, input_row_bytes, input),
+            input_map=b"" if self.gathers else self.input_map(*input),
             gemm=argument,
             prefetch_steps=self.prefetch_steps if count >= self.prefetch_from else 0,
         )

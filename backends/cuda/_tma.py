@@ -33,6 +33,8 @@ class _Workspace(threading.local):
 
 
 _workspace, _STEPS = _Workspace(), ffi.new("uint32_t[]", (1, 1, 1))
+# A map holds nothing but its arguments, so it stays right for whatever next lives at the address.
+_remember = functools.lru_cache(maxsize=256)
 
 
 def _encode(gpu: Gpu, item: int, sizes: Sizes, strides: tuple[int, int], box: Sizes, address: int) -> bytes:
@@ -47,9 +49,14 @@ def _encode(gpu: Gpu, item: int, sizes: Sizes, strides: tuple[int, int], box: Si
     return written[:]
 
 
-def rows_map(gpu: Gpu, item: int, width: int, count: int, row_bytes: int, address: int) -> bytes:
-    """In boxes of 16 rows by 128 bytes."""
-    return _encode(gpu, item, (width, count, 1), (row_bytes, row_bytes * count), (128 // item, 16, 1), address)
+def rows_maps(gpu: Gpu, item: int, width: int) -> Callable[[int, int, int], bytes]:
+    """Gives the map of some rows, in boxes of 16 of them by 128 bytes."""
+
+    @_remember
+    def at(address: int, count: int, row_bytes: int) -> bytes:
+        return _encode(gpu, item, (width, count, 1), (row_bytes, row_bytes * count), (128 // item, 16, 1), address)
+
+    return at
 
 
 def _weight_map(gpu: Gpu, projection: Projection, box_items: int, address: int) -> bytes:
@@ -63,8 +70,7 @@ def _weight_map(gpu: Gpu, projection: Projection, box_items: int, address: int) 
 def weight_maps(gpu: Gpu, projection: Projection, box_items: int) -> Callable[[Weights], tuple[bytes, bytes]]:
     """Gives the routed experts' map and the shared one's, in boxes of 64 outputs by `box_items` stored items."""
 
-    # A map holds nothing but its arguments, so it stays right for whatever next lives at the address.
-    @functools.lru_cache(maxsize=256)
+    @_remember
     def at(weights: Weights) -> tuple[bytes, bytes]:
         shared = _weight_map(gpu, projection.shared, box_items, weights.shared_address) if projection.shared else b""
         return _weight_map(gpu, projection, box_items, weights.address), shared
