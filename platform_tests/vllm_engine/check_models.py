@@ -30,6 +30,13 @@ def test_a_model_gives_its_log_probabilities(name, tmp_path, warnings_logged):
     assert warnings_logged() == []
 
 
+def test_vllms_transformers_backend_keeps_its_router_and_has_its_experts_served(tmp_path, warnings_logged):
+    checkpoint = write_checkpoint(tmp_path, "glm4_moe")
+    with engine(tmp_path, model_impl="transformers") as llm:
+        assert checkpoint.error_of(generate(llm)) < checkpoint.tolerance
+    assert all("leaves the router" in line for line in warnings_logged())
+
+
 def test_the_comparison_notices_a_gate_and_an_up_that_swap_scales(tmp_path):
     checkpoint = write_checkpoint(tmp_path, spelling="fp8-tensor")
     with engine(tmp_path) as llm:
@@ -38,7 +45,7 @@ def test_the_comparison_notices_a_gate_and_an_up_that_swap_scales(tmp_path):
         assert checkpoint.error_of(generate(llm)) > checkpoint.tolerance
 
 
-@pytest.mark.parametrize("spelling", [None, "fp8-tensor", "awq", "gptq-8", "ct-int8", "ct-nvfp4"])
+@pytest.mark.parametrize("spelling", [None, "fp8-block", "fp8-static", "awq", "gptq-8", "ct-int8", "ct-nvfp4"])
 def test_reloaded_weights_are_used_and_stay_where_a_captured_graph_reads_them(spelling, tmp_path):
     first, second = (write_checkpoint(tmp_path / str(seed), spelling=spelling, seed=seed) for seed in (0, 1))
     with engine(first.folder) as llm:

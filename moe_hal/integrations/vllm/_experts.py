@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,21 @@ from moe_hal.integrations.vllm._storage import Storage, storage_of
 from moe_hal.plugin import Tensor, hold_weights, token_counts
 
 _STACKS = {"w13": "gate_up", "w2": "down"}
+
+
+def _for_gates_only(load: Callable[..., Any]) -> Callable[..., Any]:
+    """A gate and its up write one static FP8 scale, which moe_hal does not read.
+
+    A reload counts the values written. With both counted it would end early, and drop the layer's last tensors.
+    """
+
+    @functools.wraps(load)
+    def load_once(
+        param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, *rest: Any, **named: Any
+    ) -> Any:
+        return shard_id == "w3" or load(param, loaded_weight, weight_name, shard_id, *rest, **named)
+
+    return load_once
 
 
 class MoeHalExperts:
@@ -41,6 +57,12 @@ class MoeHalExperts:
     ) -> tuple[int, int]:
         step = self._storage.width_step
         return hidden_size, -(-intermediate_size_per_partition // step) * step
+
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
+        theirs: Any = type(self).__base__
+        theirs.create_weights(self, layer, **sizes)
+        if (scale := getattr(layer, "w13_input_scale", None)) is not None:
+            scale.weight_loader = _for_gates_only(scale.weight_loader)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's kernels read it, and their warm-up skips a layer that has none."""

@@ -32,6 +32,9 @@ _PARAMETERS = {
     ),
     f"{_MOE}.routed_experts:RoutedExperts._get_quant_method": "prefix quant_config moe_config",
     f"{_METHOD}.apply": "layer x topk_weights topk_ids shared_experts shared_experts_input",
+    f"{_METHOD}.create_weights": (
+        "layer num_experts hidden_size intermediate_size_per_partition params_dtype extra_weight_attrs"
+    ),
     f"{_METHOD}.get_fused_moe_quant_config": "layer",
     f"{_METHOD}.maybe_roundup_sizes": "hidden_size intermediate_size_per_partition act_dtype moe_parallel_config",
     f"{_METHOD}.process_weights_after_loading": "layer",

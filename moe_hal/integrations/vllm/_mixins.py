@@ -14,4 +14,5 @@ def _subclass(mixin: type, theirs: type) -> type:
 
 
 def mix_in(instance: object, mixin: type) -> None:
-    instance.__class__ = _subclass(mixin, instance.__class__)
+    theirs: type = type(instance)
+    instance.__class__ = _subclass(mixin, theirs)
