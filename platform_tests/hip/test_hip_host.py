@@ -62,9 +62,8 @@ def test_other_platforms_never_hear_of_it(card, fw, platform):
 def test_it_is_untrusted_and_behind_the_vendors_ops():
     backends = registry.backends()
     assert not backends["hip"].trusted
-    assert [name for name in backends if name in ("composite", "dcu", "hip", "paddle_native")] == [
-        *("dcu", "hip", "paddle_native", "composite")
-    ]
+    order = ["dcu", "hip", "paddle_native", "composite"]
+    assert [name for name in backends if name in order] == order
 
 
 def test_a_backend_detects_a_platform_or_lists_some():

@@ -7,6 +7,7 @@ import pytest
 from emulated_cards import backend_of
 
 from moe_hal.backends import hip
+from moe_hal.backends.hip._targets import WITH_MATRIX_STEP
 from moe_hal.testing import conformance
 
 WARP_SIZES = ("sm_80", "gfx906")  # 32 lanes and 64. Both multiply on the SIMT GEMM
@@ -42,4 +43,12 @@ def test_case(emulate, card, case):
     result = conformance.run(case, emulate(card), backend_of(card))
     if result.status == "unsupported":  # expected_support/ holds what may be
         pytest.skip(result.detail)
+    assert result.status == "pass", result.detail
+
+
+@pytest.mark.parametrize("card", [target for target in WITH_MATRIX_STEP if target not in LAYOUTS])
+@pytest.mark.parametrize("name", ["64->128 bfloat16 in_out", "72->136 float16 out_in"])
+def test_every_other_target_has_both_matrix_steps(emulate, card, name):
+    (case,) = [case for case in conformance.cases("grouped_gemm") if case.name == name]
+    result = conformance.run(case, emulate(card), "hip:matrix")
     assert result.status == "pass", result.detail

@@ -152,6 +152,16 @@ def test_check_runs_once_whatever_the_token_count_and_on_small_weights(vendor):
     assert seen == [72, 72, 1032, 1032, 1032]
 
 
+def test_kernel_that_takes_only_the_smallest_batches_is_checked_token_by_token(vendor):
+    def chosen(run):
+        vendor("experts", run, objection=lambda call: "too many" if call.x.shape[0] > 4 else None)
+        return mh.explain(mh.experts, X[:3], (ROUTING.weights[:3], ROUTING.ids[:3]), WEIGHTS).backend
+
+    assert chosen(right) == "vendor"
+    with pytest.warns(mh.FallbackWarning, match="failed its first-use check"):
+        assert chosen(wraps_skipped_ids) != "vendor"
+
+
 def test_kernel_that_takes_only_large_weights_gets_a_larger_probe_or_is_not_used(vendor):
     def chosen(least):
         vendor("experts", right, objection=lambda call: "too small" if call.weights.hidden_size < least else None)

@@ -76,8 +76,8 @@ def test_entry_point_package(tmp_path):
 def test_every_platform_folder_has_a_nox_session(checkout):
     pytest.importorskip("nox")
     sessions = re.findall(r"^[*-] (\S+)", run(checkout, "-m", "nox", "--list").stdout, re.MULTILINE)
-    assert {"acme", "cpu", "cuda", "dcu", "hpu", "xpu"} <= set(sessions)
-    assert not {"composite", "paddle_native"} & set(sessions)
+    assert {"acme", "cpu", "cuda", "dcu", "hpu", "rocm", "xpu"} <= set(sessions)
+    assert not {"composite", "hip", "paddle_native"} & set(sessions)
 
 
 @pytest.mark.parametrize(("flags", "outcome", "code"), [((), "skipped", 0), (("--require-hardware",), "aborted", 1)])

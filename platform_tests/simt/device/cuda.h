@@ -5,6 +5,10 @@
 #define __CUDA_ARCH__ 800
 #define __grid_constant__
 
+// With mixed arguments they convert as an arithmetic operator does.
+template <class A, class B> inline auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> inline auto max(A a, B b) { return a > b ? a : b; }
+
 // Every mask in our sources names all lanes.
 template <class V> inline V __shfl_sync(unsigned, V v, int lane) { return simt::from_lane('s', v, lane & 31); }
 template <class V> inline V __shfl_xor_sync(unsigned, V v, int bits) {

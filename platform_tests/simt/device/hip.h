@@ -2,6 +2,10 @@
 #pragma once
 #include "language.h"
 
+// Mixed arguments do not compile here, because HIP's overloads might quietly narrow them.
+template <class V> inline V min(V a, V b) { return a < b ? a : b; }
+template <class V> inline V max(V a, V b) { return a > b ? a : b; }
+
 template <class V> inline V __shfl(V v, int lane) { return simt::from_lane('s', v, lane & 63); }
 template <class V> inline V __shfl_xor(V v, int bits) { return simt::from_lane('x', v, (threadIdx.x ^ bits) & 63); }
 template <class V> inline V __shfl_up(V v, unsigned step) {

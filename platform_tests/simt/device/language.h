@@ -18,10 +18,6 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 
-// With mixed arguments they convert as an arithmetic operator does.
-template <class A, class B> inline auto min(A a, B b) { return a < b ? a : b; }
-template <class A, class B> inline auto max(A a, B b) { return a > b ? a : b; }
-
 #define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define expf __builtin_expf
