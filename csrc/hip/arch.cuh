@@ -115,7 +115,7 @@ INLINE u32 widen_e4m3_pair(u16 pair) {
 INLINE u32 mask_and_flip(u32 v, u32 mask, u32 bits) { return (v & mask) ^ bits; }
 INLINE u32 merge_bits(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
 
-INLINE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+INLINE float quick_exp2(float x) { return __builtin_exp2f(x); }  // an older clang has no amdgcn builtin for it
 INLINE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 INLINE float quick_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 

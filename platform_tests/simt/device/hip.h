@@ -41,7 +41,6 @@ inline unsigned __builtin_amdgcn_cvt_pkrtz(float low, float high) {
   return towards_zero(low) | towards_zero(high) << 16;
 }
 
-inline float __builtin_amdgcn_exp2f(float x) { return simt::flushed(__builtin_exp2f(x)); }
 inline float __builtin_amdgcn_rcpf(float x) { return simt::flushed(1.0f / simt::flushed(x)); }
 inline float __builtin_amdgcn_sqrtf(float x) { return __builtin_sqrtf(simt::flushed(x)); }
 
