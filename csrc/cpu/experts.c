@@ -114,7 +114,7 @@ static void apply_experts(const Experts *e, const Team *team) {
     for (int64_t row = 0; row < e->wave.rows; row++) e->activated_rows[row] = row_at(e->activated, row);
     const float *input_factors = a->weight_at == AT_INPUT && !e->packs_slots ? e->factors : NULL;
     project(team, &(Projection){&a->gate_up, e->x_rows, input_factors, e->gate_up, &e->wave});
-    parallel_for(team, e->wave.rows, 2 * e->intermediate, activate_slots, e);
+    parallel_for(team, e->wave.rows, 2 * e->intermediate * PACK_COST, activate_slots, e);
     project(team, &(Projection){&a->down, e->activated_rows, NULL, e->down, &e->wave});
 }
 
@@ -124,7 +124,7 @@ static void run_wave(Experts *e, const Team *team) {
         e->x_rows[row] = e->packs_slots ? row_at(e->down, row) : row_at(e->x, slot.token);
         e->factors[row] = slot.weight;
     }
-    if (e->packs_slots) parallel_for(team, e->wave.rows, e->hidden, pack_slots, e);
+    if (e->packs_slots) parallel_for(team, e->wave.rows, e->hidden * PACK_COST, pack_slots, e);
     apply_experts(e, team);
     parallel_for(team, divide_up(e->hidden, SUM_COLUMNS), e->wave.rows * SUM_COLUMNS, add_slots, e);
 }
@@ -166,7 +166,7 @@ int moe_experts(const ExpertsArgs *args, const Team *team) {
 
     for (e.first_token = 0; e.first_token < tokens; e.first_token += chunk) {
         e.tokens = least(chunk, tokens - e.first_token);
-        parallel_for(team, e.tokens, hidden, start_tokens, &e);
+        parallel_for(team, e.tokens, hidden * PACK_COST, start_tokens, &e);
         sort_slots(&e);
         for (rewind_waves(&e.wave); next_wave(&e.wave);) run_wave(&e, team);
         parallel_for(team, e.tokens, hidden, finish_tokens, &e);

@@ -36,7 +36,7 @@ int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team) {
     for (int64_t row = 0; row < g.wave.capacity; row++) x[row] = row_at(g.in, row);
     const Projection projection = {&args->linear, x, NULL, g.out, &g.wave};
     for (rewind_waves(&g.wave); next_wave(&g.wave);) {
-        parallel_for(team, g.wave.rows, inputs, pack_rows, &g);
+        parallel_for(team, g.wave.rows, inputs * PACK_COST, pack_rows, &g);
         project(team, &projection);
         parallel_for(team, g.wave.rows, outputs, narrow_rows, &g);
     }

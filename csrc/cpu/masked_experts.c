@@ -52,7 +52,7 @@ int moe_masked_experts(const MaskedExpertsArgs *args, const Team *team) {
     for (rewind_waves(&e->wave); next_wave(&e->wave);) {
         for (const Block *block = e->wave.blocks; block < e->wave.blocks + e->wave.count; block++)
             for (int64_t row = 0; row < block->rows; row++) m.experts_of_rows[block->first + row] = block->expert;
-        parallel_for(team, e->wave.rows, e->hidden, pack_live_rows, &m);
+        parallel_for(team, e->wave.rows, e->hidden * PACK_COST, pack_live_rows, &m);
         apply_experts(e, team);
         parallel_for(team, e->wave.rows, e->hidden, write_live_rows, &m);
     }

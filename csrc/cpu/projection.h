@@ -29,6 +29,9 @@ static Matrix matrix_of(const Linear *linear, int64_t expert) {
 
 static int64_t packed_width(const Linear *linear) { return matmul_of(linear)->packed_width(linear->inputs); }
 
+// Packing or activating a value takes about as long as reading this many weights.
+enum { PACK_COST = 16 };
+
 // Makes `to` a row that the projection can read, of `from` times `factor`.
 static void pack_row(const Linear *linear, float *to, Span from, float factor) {
     matmul_of(linear)->pack(to, from, linear->inputs, factor, linear->power_of_two_scales);

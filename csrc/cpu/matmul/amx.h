@@ -42,9 +42,11 @@ typedef struct {
     int pass, passes;  // over these weights, each of which asks for its share of the coming ones
 } AmxPanel;
 
-INLINE uintptr_t coming_weights(const AmxPanel *a, int64_t input) {
-    const int64_t ahead = bytes_of(a->first + input) + AMX_AHEAD, length = bytes_of(a->p->w.inputs);
-    return ahead < length ? (uintptr_t)weight_at(&a->p->w, a->begin, 0) + ahead : (uintptr_t)a->next + (ahead - length);
+// The line to ask for while `output` of the panel is at `input`.
+INLINE uintptr_t coming_line(const AmxPanel *a, int64_t output, int64_t input) {
+    const int64_t done = bytes_of(a->first + input), length = bytes_of(a->p->w.inputs), pitch = a->p->w.data.output_step;
+    const uintptr_t here = (uintptr_t)weight_at(&a->p->w, a->begin, 0), next = (uintptr_t)a->next;
+    return (done + AMX_AHEAD < length ? here : next - length) + done + AMX_AHEAD + output * pitch;
 }
 
 static void decode_panel(AmxPanel *a, Operand to[DOT_PANEL][AMX_DEPTH / AMX_STEP]) {
@@ -53,7 +55,7 @@ static void decode_panel(AmxPanel *a, Operand to[DOT_PANEL][AMX_DEPTH / AMX_STEP
     if (a->outputs < DOT_PANEL) memset(to, 0, DOT_PANEL * sizeof *to);
     for (int64_t output = 0, asked = 0, due = 0; output < a->outputs; output++) {
         if ((due -= share) < 0) {
-            for (int64_t k = 0; k < depth; k += CACHE_LINE / ELEMENT_BYTES) prefetch(coming_weights(a, k) + asked * w->data.output_step, LANES);
+            for (int64_t k = 0; k < depth; k += CACHE_LINE / ELEMENT_BYTES) prefetch(coming_line(a, asked, k), LANES);
             asked++, due += DOT_PANEL;
         }
         char spare[AMX_DEPTH * ELEMENT_BYTES];
@@ -92,7 +94,7 @@ INLINE void amx_pass(AmxPanel *a, int64_t row, int tiles, Floats sums[][DOT_PANE
         x[t] = (columns[t] == 1 ? p->x[row + t * LANES] : row_at(p->gathered, row + t * LANES)) + a->first / 2 * columns[t];
         scales[t] = column_scales(a, row + t * LANES);
     }
-    const int64_t from = a->pass * DOT_PANEL / a->passes, to = ++a->pass * DOT_PANEL / a->passes, apart = p->w.data.output_step;
+    const int64_t from = a->pass * DOT_PANEL / a->passes, to = ++a->pass * DOT_PANEL / a->passes;
     __asm__ volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory
     _tile_zero(0);
     _tile_zero(1);
@@ -112,8 +114,7 @@ INLINE void amx_pass(AmxPanel *a, int64_t row, int tiles, Floats sums[][DOT_PANE
             _tile_dpbf16ps(3, 5, 7);
         }
         if (bytes_of(k) % CACHE_LINE) continue;
-        const uintptr_t coming = coming_weights(a, k);
-        for (int64_t output = from; output < to; output++) prefetch(coming + output * apart, LANES);
+        for (int64_t output = from; output < to; output++) prefetch(coming_line(a, output, k), LANES);
     }
     _tile_stored(0, products[0], sizeof(Floats));
     _tile_stored(1, products[0] + LANES, sizeof(Floats));
