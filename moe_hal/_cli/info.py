@@ -54,6 +54,8 @@ def _sample_calls(target: Target, dtype: str) -> Iterator[tuple[Any, tuple[Any, 
     yield mh.swiglu, (zeros(tokens * top_k, 2 * width),), {}
     yield mh.unpermute, (rows, routing[1], routing[0]), {}
     yield mh.experts, (x, routing, weights), {}
+    yield mh.router_logits, (x, zeros(experts, width)), {}
+    yield mh.layer, (x, zeros(experts, width), router, weights), {"selection_bias": zeros(experts, dtype="float32")}
 
 
 def _kernels(fw: Framework, device: Device, dtype: str) -> dict[str, Any]:
@@ -121,9 +123,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         if missing := target.get("left_to_the_host"):
             yield f"  Paddle has no kernels here for {', '.join(missing)}, so composites run those on the host"
         for op, choice in target["ops"].items():
-            yield f"  {op:<13}{choice.get('error') or ':'.join((choice['backend'], choice['kernel']))}"
+            yield f"  {op:<15}{choice.get('error') or ':'.join((choice['backend'], choice['kernel']))}"
             for name, reason in choice.get("rejected", {}).items():
-                yield textwrap.indent(f"not {name}: {reason}", " " * 17)
+                yield textwrap.indent(f"not {name}: {reason}", " " * 19)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -45,7 +45,8 @@ def test_detection(capsys):
     (report,) = json.loads(capsys.readouterr().out)["targets"]
     assert {"clip", "floor_divide"} <= set(report["left_to_the_host"])
     assert report["devices"] == ["intel_hpu:0", "intel_hpu:1"]
-    assert {(choice["backend"], choice["kernel"]) for choice in report["ops"].values()} == {("composite", "static")}
+    chosen = {(choice["backend"], choice["kernel"]) for choice in report["ops"].values()}
+    assert chosen == {("composite", "static"), ("composite", "parts")}
 
 
 def test_kernels_that_the_device_lacks_are_not_left_to_the_cpu():

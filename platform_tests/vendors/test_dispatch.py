@@ -353,7 +353,7 @@ def test_info_names_a_kernel_for_every_op(target, capsys):
     report = json.loads(capsys.readouterr().out)
     (mine,) = [entry for entry in report["targets"] if entry["framework"] == target.framework]
     assert report["frameworks"][target.framework] == target.fw.version and str(target.device) in mine["devices"]
-    assert list(mine["ops"]) == ["route", "permute", "grouped_gemm", "swiglu", "unpermute", "experts"]
+    assert list(mine["ops"]) == [op for op in OPS if op != "masked_experts"]
     assert all(choice["backend"] in report["backends"] for choice in mine["ops"].values())
 
 
