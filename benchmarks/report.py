@@ -382,7 +382,8 @@ def main() -> None:
     runs = stored_runs()
     for page in PAGES:
         page.write_text(rewritten(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
-    draw(runs)
+    if not (results and "processor" in run):
+        draw(runs)
 
 
 if __name__ == "__main__":

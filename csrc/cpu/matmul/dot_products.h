@@ -82,8 +82,9 @@ static int64_t thin_panel(const Matrix *w) {
     return panel;
 }
 
-// The scales of a panel are few, so they are asked for all at once.
-static void prefetch_groups(const Matrix *w, const Grid *g, int64_t output, int64_t outputs) {
+// The scales of a panel are few, so they are asked for all at once. It must be inlined: GCC drops a call of a
+// function that only prefetches.
+INLINE void prefetch_groups(const Matrix *w, const Grid *g, int64_t output, int64_t outputs) {
     if (SCALING != BY_GROUP || !g->at || g->output_step != w->groups * size_of(g->dtype)) return;
     const uintptr_t first = (uintptr_t)element_at(g, output, 0);
     for (int64_t i = 0; i < outputs * g->output_step; i += CACHE_LINE) __builtin_prefetch((const void *)(first + i), 0, 3);
