@@ -18,7 +18,11 @@ enum { LANE_VALUES = 2 };
 
 INLINE Floats accumulate(Operand a, Operand b, Floats sum) { return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b)); }
 INLINE Operand to_operand(const Floats values[2]) { return vreinterpretq_u32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(values[0]), values[1])); }
-INLINE Operand interleave(Operand a, Operand b, int half) { return (Operand)(half ? vzip2q_u16((Words)a, (Words)b) : vzip1q_u16((Words)a, (Words)b)); }
+
+INLINE Operand interleave(Operand a, Operand b, int half) {
+    __asm__("" : "+w"(a), "+w"(b));  // Clang 14 crashes if it sees that the halves are bf16
+    return (Operand)(half ? vzip2q_u16((Words)a, (Words)b) : vzip1q_u16((Words)a, (Words)b));
+}
 
 #elif defined(PAIRS)
 
