@@ -52,6 +52,15 @@ def test_conformance(op, instruction_set):
     assert [str(result) for result in results if result.status in ("fail", "unsupported")] == []
 
 
+def test_conformance_of_a_layer(instruction_set):
+    """Its arithmetic is that of the ops above, so one case is enough for a build other than the host's."""
+    cases = [*conformance.cases("router_logits"), *conformance.cases("layer")]
+    chosen = [case for case in cases if instruction_set == "native" or case.name == "odd sizes in fp32"]
+    results = [conformance.run(case, Target("numpy"), "cpu") for case in chosen]
+    assert results
+    assert [str(result) for result in results if result.status != "pass"] == []
+
+
 @LAYOUTS
 @FORMATS
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 65), (1024, 64), (2069, 35), (33, 2115)])
