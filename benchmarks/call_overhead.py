@@ -10,7 +10,7 @@ import timeit
 import numpy as np
 
 import moe_hal as mh
-from moe_hal._dispatch import registry
+from moe_hal._dispatch import dispatcher, registry
 from moe_hal.plugin import Backend, Kernel, any_count
 from moe_hal.testing import random_weights, targets
 
@@ -22,6 +22,7 @@ def install_idle_backend():
     kernel = Kernel("layer", "idle", lambda call: (call.x, None), token_range=any_count)
     loaders = [*registry._loaders(), ("idle", lambda: Backend("idle", lambda: [kernel], priority=1000, trusted=True))]
     registry._loaders = lambda: loaders
+    dispatcher.DISPATCHER.reset()
 
 
 def layers(target):
