@@ -58,6 +58,7 @@ def test_the_call_after_running_out_of_memory_works():
     fresh_process.run(code, prelude=PRELUDE, MOE_HAL_NUM_THREADS=1)
 
 
+@pytest.mark.full
 def test_ten_thousand_calls_grow_nothing():
     code = """
         small, config = random_weights(4, 16, 16, "bfloat16"), mh.RouterConfig(2)

@@ -47,13 +47,17 @@ def assert_compiles_cleanly(variants, driver, nvrtc_version, may_spill=True):
         assert may_spill or set(re.findall(r"(\d+) bytes spill", own)) == {"0"}, context
 
 
-@pytest.mark.parametrize("layer", PAIRWISE_LAYERS, ids=str)
+def every_fifth_is_quick(layers):
+    return [pytest.param(layer, marks=[pytest.mark.full] if index % 5 else []) for index, layer in enumerate(layers)]
+
+
+@pytest.mark.parametrize("layer", every_fifth_is_quick(PAIRWISE_LAYERS), ids=str)
 def test_expert_kernels_compile(nvrtc_version, card, fw, layer):
     driver = card(layer.capability)
     assert_compiles_cleanly(layer.variants(driver, fw), driver, nvrtc_version)
 
 
-@pytest.mark.parametrize("layer", MODEL_LAYERS, ids=str)
+@pytest.mark.parametrize("layer", every_fifth_is_quick(MODEL_LAYERS), ids=str)
 def test_real_models_kernels_do_not_spill(nvrtc_version, card, fw, layer):
     driver = card(layer.capability)
     assert_compiles_cleanly(layer.variants(driver, fw), driver, nvrtc_version, may_spill=False)

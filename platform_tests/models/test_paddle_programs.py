@@ -210,6 +210,7 @@ def test_a_ready_made_call_is_recorded():
     assert_same_bits(whole(run)(states(5)), run(states(5)))
 
 
+@pytest.mark.full
 def test_a_call_that_writes_is_refused_or_runs_between_the_graphs():
     layer, x = make_layer(PADDLE, "float32"), states(5)
     out, record = states(5, seed=2), PADDLE.tensor(np.zeros((5, 2)), "int32")

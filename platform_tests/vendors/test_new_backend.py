@@ -80,7 +80,10 @@ def test_every_platform_folder_has_a_nox_session(checkout):
     assert not {"composite", "hip", "paddle_native"} & set(sessions)
 
 
-@pytest.mark.parametrize(("flags", "outcome", "code"), [((), "skipped", 0), (("--require-hardware",), "aborted", 1)])
+@pytest.mark.parametrize(
+    ("flags", "outcome", "code"),
+    [((), "skipped", 0), pytest.param(("--require-hardware",), "aborted", 1, marks=pytest.mark.full)],
+)
 def test_nox_session_without_its_hardware(checkout, flags, outcome, code):
     pytest.importorskip("nox")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
