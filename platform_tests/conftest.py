@@ -3,8 +3,6 @@
 import difflib
 import functools
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,19 +10,6 @@ import pytest
 from moe_hal.testing import Target, targets
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-def pytest_configure(config):
-    # Tests never touch the user's cache. xdist's workers inherit the variable, and so share what they compile.
-    if "MOE_HAL_CACHE_DIR" not in os.environ:
-        folder = os.environ["MOE_HAL_CACHE_DIR"] = tempfile.mkdtemp(prefix="moe_hal-tests-")
-        config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
-    os.environ.pop("MOE_HAL_BACKEND", None)
-    if "PYTEST_XDIST_WORKER" not in os.environ and config.getoption("numprocesses", None):
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
-    if (config.getoption("platform") or config.getoption("framework")) and not chosen_targets(config):
-        present = ", ".join(f"{target.platform} under {target.framework}" for target in targets())
-        raise pytest.UsageError(f"no device matches --platform and --framework; found {present}")
 
 
 @functools.cache

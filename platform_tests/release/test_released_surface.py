@@ -1,6 +1,8 @@
 """What release 0.1.0 made public is still there. Only additions that no existing caller can notice are allowed."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,3 +81,10 @@ def test_state_dict_entries(case):
     if format == "fp8_block" and not Target(framework).fw.has_dtype("float8_e4m3fn"):
         pytest.skip("needs FP8 tensors")
     assert surface.state_dict(framework, None if format == "dense" else format) == RELEASED["state_dicts"][case]
+
+
+@pytest.mark.full
+def test_the_suite_takes_a_platform_after_a_space_and_with_no_path(pytestconfig):
+    command = [sys.executable, "-m", "pytest", "--platform", "abacus"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode and "no device matches --platform" in done.stdout + done.stderr, done.stdout + done.stderr
