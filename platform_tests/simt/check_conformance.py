@@ -3,6 +3,8 @@
 Compiling is most of the cost, so the cards share out the cases. The other pairs are marked `exhaustive`.
 """
 
+import gc
+
 import pytest
 from emulated_cards import backend_of
 
@@ -40,6 +42,8 @@ def _runs():
 
 @pytest.mark.parametrize(("card", "case"), list(_runs()))
 def test_case(emulate, card, case):
+    if case.large:
+        gc.collect()  # the last such case's gigabytes may still be reserved
     result = conformance.run(case, emulate(card), backend_of(card))
     if result.status == "unsupported":  # expected_support/ holds what may be
         pytest.skip(result.detail)
