@@ -125,6 +125,7 @@ def measure(floats: mh.ExpertWeights, name: str, options: argparse.Namespace) ->
             by_batch = zip(*(layer(batches) for layer in own), strict=True)
             contenders[who] = list(itertools.chain.from_iterable(by_batch))
             assert_close(contenders[who][0](), expected, form.error)
+        time.sleep(0.3)  # the checks wake NumPy's BLAS threads, which then spin on the same cores for a while
         for threads in sorted({*options.threads, *(options.scaling if tokens == 1 else ())}):
             torch.set_num_threads(threads)
             seconds = race(contenders, options.rounds)

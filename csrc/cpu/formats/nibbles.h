@@ -4,20 +4,7 @@
 #define SCALING BY_GROUP
 enum { BITS = 4, STEP = 8 * LANES };
 
-#if defined(PAIRS)
-
-// The permute reads five bits. With the table there twice, the fifth needs no clearing.
-static Operand levels_twice;
-
-__attribute__((constructor)) static void fill_table(void) { levels_twice = to_operand((Floats[]){load(LEVELS), load(LEVELS)}); }
-
-INLINE int first_input(int v) { return v; }
-
-INLINE Operand levels_of(const char *at, int v) {
-    return (Operand)_mm512_permutexvar_epi16((__m512i)((Bits)load(at) >> 4 * v), (__m512i)levels_twice);
-}
-
-#elif defined(USE_AVX512)
+#if defined(USE_AVX512)
 
 INLINE int first_input(int v) { return v; }
 

@@ -14,7 +14,12 @@ INLINE const char *weight_at(const Matrix *w, int64_t output, int64_t input) {
 // Tiles ask for the weights that come next at the pace at which the present ones are used up, which keeps memory
 // busy during the arithmetic however many rows there are.
 INLINE void prefetch(uintptr_t address, int rows) {
-    if (rows <= 4) __builtin_prefetch((const void *)address, 0, 3);  // a thin tile leaves room in L1
+#if defined(FIXED_POINT) && defined(USE_AVX512) && !defined(__SSE4A__)
+    const bool into_l1 = false;  // that is slower on Intel's
+#else
+    const bool into_l1 = rows <= 4;  // a thin tile leaves room there
+#endif
+    if (into_l1) __builtin_prefetch((const void *)address, 0, 3);
     else __builtin_prefetch((const void *)address, 0, 2);
 }
 

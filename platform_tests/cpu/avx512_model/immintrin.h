@@ -56,7 +56,6 @@ EACH(__m256i, _mm512_extracti64x4_epi64, (__m512i a, int half), u64, a[4 * half 
 #define _mm512_castps512_ps256(a) (__m256) _mm512_castsi512_si256((__m512i)(a))
 #define _mm512_setr_epi64(...) ((__m512i){__VA_ARGS__})
 EACH(__m512i, _mm512_set1_epi8, (char a), i8, a)
-EACH(__m512i, _mm512_set4_epi32, (int d, int c, int b, int a), i32, ((int[]){a, b, c, d})[i % 4])
 EACH(__m512i, _mm512_broadcast_i32x4, (__m128i a), u64, a[i % 2])
 
 // Shuffles within each 16 bytes.
@@ -75,7 +74,6 @@ EACH(__m512, _mm512_shuffle_ps, (__m512 a, __m512 b, int order), u32, (i % 4 < 2
 #define PERMUTE(Type, name, field, count) EACH(Type, name, (__m512i index, Type a), field, R(a).field[R(index).field[i] % count])
 #define PERMUTE_TWO(Type, name, field, count) \
     EACH(Type, name, (Type a, __m512i index, Type b), field, (R(index).field[i] & count ? &R(b) : &R(a))->field[R(index).field[i] % count])
-PERMUTE(__m512i, _mm512_permutexvar_epi16, u16, 32)
 PERMUTE(__m512, _mm512_permutexvar_ps, u32, 16)
 PERMUTE(__m512i, _mm512_permutexvar_epi64, u64, 8)
 PERMUTE_TWO(__m512i, _mm512_permutex2var_epi8, u8, 64)
