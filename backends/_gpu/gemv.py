@@ -17,7 +17,6 @@ from moe_hal.backends._gpu.weights import Weights
 from moe_hal.plugin import FP8_BLOCK, ITEM_SIZE
 
 MAX_TOKENS = 4
-BRANCHES = True
 # Each slot reads its expert's weights for itself. Past this many repeated bytes, sorting is cheaper.
 _MAX_REPEATED_BYTES = 12 << 20
 
@@ -91,7 +90,7 @@ def _row_tuning(projection: Projection, slots: int, lanes: int) -> dict[str, int
 def _plan_rows(problem: GemvProblem) -> Gemv:
     projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots, problem.gpu.runtime.lanes)
     constants, threads, rows = (
-        {**problem.constants(), **tuning, "BRANCHES": BRANCHES},
+        {**problem.constants(), **tuning},
         tuning["THREADS"],
         tuning["ROWS"],
     )

@@ -75,8 +75,9 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemv(const 
         inputs[pass][i] = load_if((const uint4*)(input_of(p, k) + input) + i, expert >= 0);
     }
     issue_loads_now();
-    // ptxas also lifts arithmetic above a barrier, and FP8's is long enough to hold up the loads. A branch stops that.
-    if (FP8 && BRANCHES && !__any_sync(ALL_LANES, has_work(slots, first))) continue;
+    // ptxas also lifts arithmetic above a barrier, where FP8's holds up the loads. A branch stops that, which gains up
+    // to 10% with output scales, and loses up to 5% with block scales.
+    if (FP8 && HAS_OUTPUT_SCALES && !__any_sync(ALL_LANES, has_work(slots, first))) continue;
     UNROLL for (int pass = 0; pass < BATCH; ++pass) {
       const auto [k, expert, input] = work_of(slots, first + pass);
       float x[VECTOR];
