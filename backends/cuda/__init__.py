@@ -19,6 +19,6 @@ BACKEND = Backend(
     kernels=_kernels,
     detect=lambda fw, device: hardware_of(fw, device) == "nvidia",
     trusted=True,
-    evidence={"torch": Evidence("hardware", "H100"), "paddle": Evidence("compiled only")},
+    evidence={"torch": Evidence("hardware", "H100, H200"), "paddle": Evidence("compiled only")},
     thread_safe=True,
 )
