@@ -13,7 +13,7 @@ def _kernels() -> list[Kernel]:
 
 _EVIDENCE = {
     **{f"{framework}@cpu": Evidence("hardware", "x86-64") for framework in ("numpy", "paddle", "torch")},
-    "torch@cuda": Evidence("hardware", "H100"),
+    "torch@cuda": Evidence("hardware", "H100, H200"),
     "paddle@hpu": Evidence("stand-in"),
 }
 

@@ -42,7 +42,7 @@ class RouterConfig:
         scale: Multiplies the final weights, renormalised or not.
         topk_reduce_func: Maps weights [T,K] to their divisor [T,1], in place of the sum. With it, the
             framework normalises and scales, so the arithmetic is the caller's own.
-        fused: Whether CUDA may compute the scores inside the selection kernel.
+        fused: Whether a kernel may compute the scores itself. If not, the framework does.
     """
 
     top_k: int
