@@ -182,10 +182,10 @@ def main() -> None:
             print(section, *rounded.values(), flush=True)
             results.setdefault(section, []).append(rounded)
             arguments.output.write_text(json.dumps(results, indent=1) + "\n")
-    if "host" in results:
-        results["new_counts"] = new_counts()
-        print("new_counts", results["new_counts"])
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+        if section == "host":
+            results["new_counts"] = new_counts()
+            print("new_counts", results["new_counts"], flush=True)
+            arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
