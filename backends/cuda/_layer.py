@@ -97,11 +97,8 @@ class _Plan:
     def __init__(self, engine: ExpertsEngine, gpu: Gpu, call: LayerCall) -> None:
         fw, stages, tokens = call.fw, _stages(call), call.x.shape[0]
         self.config, self.gemm = call.config, _router.RouterGemm(gpu, call.logits_call(), gathered=True)
-        self.slots, self.shared_apart, self.routes_in_gemm = (
-            stages[-1].batch.top_k,
-            len(stages) > 1,
-            tokens <= route.WARPS,
-        )
+        self.slots, self.shared_apart = stages[-1].batch.top_k, len(stages) > 1
+        self.routes_in_gemm = tokens <= route.WARPS
         self.row_bytes = self.gemm.x.width * self.gemm.x.item_size
         self.replay, self.pipelines, self.weights = Flat(fw, call.replay_ids), [], []
         for index, (up, down, batch, holders) in enumerate(stages):
@@ -146,14 +143,10 @@ class _Plan:
 
     def _lay_out(self, tokens: int) -> _Scratch:
         in_turn = max(self.gemm.parts_bytes(tokens), *(one.scratch_bytes(tokens) for one in self.pipelines))
-        flags, slots, apart = (
-            self.gemm.blocks(tokens) * self.routes_in_gemm,
-            tokens * self.slots,
-            tokens * self.shared_apart,
-        )
-        return _Scratch(
-            *lay_out(in_turn, 8 * flags, 4 * slots, 4 * slots, 4 * apart, 4 * apart, apart * self.row_bytes)[1:]
-        )
+        flags = self.gemm.blocks(tokens) * self.routes_in_gemm
+        slots, apart = tokens * self.slots, tokens * self.shared_apart
+        _, *offsets = lay_out(in_turn, 8 * flags, 4 * slots, 4 * slots, 4 * apart, 4 * apart, apart * self.row_bytes)
+        return _Scratch(*offsets)
 
     def launches_at(self, tokens: int, out: int, ids: int, scratch: int, *addresses: int) -> list[Launch]:
         launches, size, at = [], self.chunks(tokens)[0], dict(zip(self.readers, addresses, strict=True))
@@ -165,15 +158,11 @@ class _Plan:
             shared = places.shared_ids, places.shared_weights, places.shared_rows, 0
             routed = places.slot_ids, places.slot_weights, out + first * self.row_bytes, places.shared_rows
             ends = [shared, routed] if self.shared_apart else [routed]
-            for pipeline, (up, down), (chosen, factors, result, addend) in zip(
-                self.pipelines, weights, ends, strict=True
-            ):
-                slots = (
-                    params.INDICES.pack(data=chosen, item_size=4),
-                    b"",
-                    params.FLOATS.pack(data=factors, dtype=_FP32),
-                )
-                launches += pipeline.launches(count, Operands(x, 0, *slots, up, down, result, scratch, addend))
+            for pipeline, own, (chosen, factors, result, addend) in zip(self.pipelines, weights, ends, strict=True):
+                slot_ids = params.INDICES.pack(data=chosen, item_size=4)
+                slot_weights = params.FLOATS.pack(data=factors, dtype=_FP32)
+                operands = Operands(x, 0, slot_ids, b"", slot_weights, own[0], own[1], result, scratch, addend)
+                launches += pipeline.launches(count, operands)
         return launches
 
     def _routing(
