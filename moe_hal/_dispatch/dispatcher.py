@@ -116,7 +116,7 @@ def _stand_ins(call: Call, platform: str, forced: str) -> Iterator[tuple[Backend
         return
     # The tiles of a batch-invariant `route` go to the named kernel.
     is_named = op.name != "route" and any((k.op, k.name) == (op.name, kernel_name) for k in kernels_of(backend))
-    if not is_named and (backend.detect is None or backend.name == platform):
+    if not is_named and serves(backend, platform):
         yield from _candidates(call, platform, COMPOSITE, {})
 
 
@@ -135,7 +135,7 @@ def _outranked(backend: Backend, call: Call, platform: str) -> str | None:
     if not isinstance(call, LayerCall) or backend.name == COMPOSITE:
         return None
     for other in itertools.takewhile(lambda other: other is not backend, backends().values()):
-        for kernel in kernels_of(other) if other.detect is None or other.name == platform else ():
+        for kernel in kernels_of(other) if serves(other, platform) else ():
             if kernel.op in _PARTS_OF_A_LAYER and call.fw.name in kernel.frameworks and not kernel.only_if_forced:
                 return f"{other.name} comes first, and has a kernel for {kernel.op}"
     return None

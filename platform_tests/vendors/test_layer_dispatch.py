@@ -103,8 +103,14 @@ def test_the_composite_stands_in_for_a_forced_backend_but_not_for_a_forced_kerne
     assert server(backend="cpu", **unfused) == server(backend="composite:static") == "composite:parts"
     with pytest.raises(mh.UnsupportedError, match="fused=False rules out"):
         server(backend="cpu:select", **unfused)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "hip"])
+def test_nothing_stands_in_for_a_forced_backend_of_another_platform(backend):
     with pytest.raises(mh.UnsupportedError, match="the tensors are on cpu"):
-        mh.router_logits(X, ROUTER, backend="cuda")
+        mh.router_logits(X, ROUTER, backend=backend)
+    with pytest.raises(mh.UnsupportedError, match=f"backend '{backend}' cannot serve this layer call"):
+        mh.layer(**LAYER, backend=backend)
 
 
 def test_noaux_tc_is_not_fused_on_the_cpu():
@@ -116,6 +122,11 @@ def test_a_backend_that_comes_first_keeps_its_parts_of_a_layer(add_backends):
     assert (mh.layer(X, ROUTER, CONFIG, LAYER["weights"]) == 7).all()
     assert server(backend="cpu") == "cpu:select"
     add_backends(acme(Kernel("experts", "rare", print, only_if_forced="it is slow"), Kernel("swiglu", "only", print)))
+    assert server() == "cpu:select"
+
+
+def test_a_backend_of_another_platform_has_no_parts_to_keep(add_backends):
+    add_backends(Backend("acme", lambda: [Kernel("experts", "elsewhere", print)], priority=100, platforms=("rocm",)))
     assert server() == "cpu:select"
 
 
