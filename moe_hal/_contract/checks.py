@@ -26,6 +26,11 @@ def check_slots(name: str, tensor: Tensor, tokens: int | str, beside: tuple[str,
     return count, top_k
 
 
+def check_selection_bias(name: str, bias: Tensor, experts: int, beside: tuple[str, Tensor]) -> None:
+    shape = (1, experts) if len(getattr(bias, "shape", ())) == 2 else (experts,)
+    check_tensor(name, bias, shape, FLOATS, beside)
+
+
 def check_operand(name: str, rows: Tensor, weights_name: str, linear: Linear) -> None:
     """Check that `linear` lies beside `rows`, and has their dtype unless it is quantised."""
     model = linear.data if linear.format.bits else rows

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_choice, check_size
 from moe_hal._contract.base import Op, Result, signature_by
-from moe_hal._contract.checks import check_distinct_rows, check_operand
+from moe_hal._contract.checks import check_distinct_rows, check_operand, check_selection_bias
 from moe_hal._contract.config import WEIGHT_AT, RouterConfig, as_activation
 from moe_hal._contract.experts import ExpertsCall
 from moe_hal._contract.route import RouteCall, check_grouping, for_kernels
@@ -97,8 +97,7 @@ def _check(call: LayerCall) -> None:
     experts, slots = call.router_weight.shape[0], (x.shape[0], call.config.top_k)
     check_size("x", "tokens", slots[0], 0, MAX_ROWS // slots[1])
     if call.selection_bias is not None:
-        shape = (1, experts) if len(getattr(call.selection_bias, "shape", ())) == 2 else (experts,)
-        check_tensor("selection_bias", call.selection_bias, shape, FLOATS, beside)
+        check_selection_bias("selection_bias", call.selection_bias, experts, beside)
     if call.replay_ids is not None:
         check_tensor("replay_ids", call.replay_ids, slots, INDICES, beside)
     _check_experts("weights", call.weights, experts, x, "gate_up")

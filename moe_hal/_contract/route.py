@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moe_hal._base.limits import MAX_EXPERTS, MAX_ROWS
 from moe_hal._base.validate import check_choice, check_size
 from moe_hal._contract.base import Op, Result, signature_by
-from moe_hal._contract.checks import check_rows
+from moe_hal._contract.checks import check_rows, check_selection_bias
 from moe_hal._contract.config import RouterConfig, Routing
 from moe_hal._frameworks import FLOATS, INDICES, Framework, Tensor
 from moe_hal._frameworks.checks import check_tensor
@@ -57,8 +57,7 @@ def _check(call: RouteCall) -> None:
     check_size("the result", "slots", tokens * config.top_k, 0, MAX_ROWS)
     check_choice("batch_invariant", call.batch_invariant, (True, False))
     if call.bias is not None:
-        shape = (1, experts) if len(getattr(call.bias, "shape", ())) == 2 else (experts,)
-        check_tensor("bias", call.bias, shape, FLOATS, beside)
+        check_selection_bias("bias", call.bias, experts, beside)
     if call.replay_ids is not None:
         check_tensor("replay_ids", call.replay_ids, (tokens, config.top_k), INDICES, beside)
     if call.choice is not None:
