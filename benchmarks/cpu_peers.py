@@ -138,6 +138,11 @@ def sglang(folder: Path, weights: mh.ExpertWeights) -> Layer:
     torch.ops.load_library(folder / "_C.abi3.so")
     packed = [torch.ops._C.convert_weight_packed(stack) for stack in (weights.gate_up, weights.down)]
     method, block = (2, [128, 128]) if weights.quantization else (0, None)
-    options = method, weights.gate_up_scale, weights.down_scale, None, None, block, None, None, None, None, True
+    options = method, weights.gate_up_scale, weights.down_scale, None, None, None, block, None, None, None, None, True
     experts = torch.ops._C.fused_experts_cpu
-    return lambda batches: [functools.partial(experts, x, *packed, *routing, False, *options) for x, routing in batches]
+
+    def call(x: torch.Tensor, routing: mh.Routing) -> torch.Tensor:
+        experts(out := torch.empty_like(x), x, *packed, *routing, *options)
+        return out
+
+    return lambda batches: [functools.partial(call, *batch) for batch in batches]
