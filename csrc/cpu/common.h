@@ -14,3 +14,4 @@
 #include "dtypes.h"
 #include "tensor.h"
 #include "product.h"
+#include "scratch.h"

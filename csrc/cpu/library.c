@@ -8,7 +8,6 @@
 
 #include "common.h"
 
-#include "scratch.h"
 #include "threads.h"
 #include "activation.h"
 #include "waves.h"

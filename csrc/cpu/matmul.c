@@ -1,4 +1,4 @@
-// Multiplies rows by one expert's matrix, which is read in place and decoded in registers.
+// Multiplies rows by one expert's matrix, which is read in place and decoded as it is used.
 //
 // It is built when a weight format is first used, so a process compiles only the formats that it has. The
 // build defines one of the macros below, and PAIRS to multiply pairs of bf16 values instead of fp32 ones, or
@@ -43,8 +43,11 @@
 #include "matmul/scales.h"
 #include "matmul/tile.h"
 
-// Each arithmetic packs rows in its own way, and defines `dot_step`. That adds to `sums` one step of the packed rows
-// `x` times the weights at `w`, which start at `output` and `input` of the tile.
+// Each arithmetic packs rows in its own way, and defines these for the weights at `w`, which start at `output` and
+// `input` of the tile:
+//   decode_step  one step of one output, as a `Decoded`
+//   dot_step     adds to `sums` one step of the packed rows `x` times the weights, which are as stored or a `Decoded`
+//                for each output
 #if defined(FIXED_POINT)
 #include "matmul/fixed_point.h"
 #else
@@ -54,6 +57,7 @@
 #if defined(AMX)
 #include "matmul/amx.h"
 #else
+#include "matmul/dot_tile.h"
 #include "matmul/dot_products.h"
 #define gather NULL
 #endif

@@ -21,7 +21,11 @@ enum { LANES = 16, REGISTERS = 32 };
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 #define USE_AVX2
+#if defined(__AVXVNNI__)
+#define INSTRUCTION_SET "avx2_vnni"
+#else
 #define INSTRUCTION_SET "avx2"
+#endif
 enum { LANES = 8, REGISTERS = 16 };
 #elif defined(__aarch64__) && defined(__ARM_NEON)
 #include <arm_neon.h>

@@ -106,6 +106,17 @@ def test_every_tile_height_and_ragged_edge(variant, dtype, inputs, outputs):
     assert_close(y, expected)
 
 
+@VARIANTS
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 6), (270, 37), (2070, 5)])
+def test_weights_that_are_decoded_once_for_many_rows_give_the_same_bits(variant, inputs, outputs):
+    inputs = variant.fitting(inputs)
+    parts, rows = random_parts(variant, 1, outputs, inputs), normal((29, inputs), "bfloat16")
+    rows[7:9, 3] *= 1e4  # which need a second pass in fixed point
+    y, expected = multiply(variant, rows, parts)
+    assert_close(y[9:], expected[9:])
+    assert_same_bits(np.concatenate([multiply(variant, half, parts)[0] for half in np.array_split(rows, 2)]), y)
+
+
 def assert_equal(y, expected):
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(y.astype(np.float32), expected.astype(y.dtype).astype(np.float32))
@@ -215,10 +226,10 @@ VIEWS = {
 @VARIANTS
 def test_every_part_is_read_through_any_view(variant, dtype):
     inputs = variant.fitting(280)
-    parts, rows = random_parts(variant, 2, 137, inputs), normal((9, inputs), dtype)
+    parts, rows = random_parts(variant, 2, 137, inputs), normal((27, inputs), dtype)
     for view in VIEWS.values():
         viewed = {name: view(part) for name, part in parts.items()}
-        assert_close(*multiply(variant, rows, viewed, np.int32([0, 7, 9])))
+        assert_close(*multiply(variant, rows, viewed, np.int32([0, 25, 27])))
 
 
 def against_unreadable_page(array, after):
@@ -235,8 +246,8 @@ def against_unreadable_page(array, after):
 @ROW_DTYPES
 @VARIANTS
 def test_nothing_is_read_beyond_a_part(variant, dtype):
-    for inputs, outputs, after in itertools.product((5, 150), (7, 8), (False, True)):
-        rows = normal((9, variant.fitting(inputs)), dtype)
+    for inputs, (outputs, count), after in itertools.product((5, 150), [(7, 9), (8, 9), (3, 24)], (False, True)):
+        rows = normal((count, variant.fitting(inputs)), dtype)
         parts = random_parts(variant, 1, outputs, rows.shape[1])
         guarded = {name: against_unreadable_page(part, after) for name, part in parts.items()}
         assert_close(*multiply(variant, against_unreadable_page(rows, after), guarded))

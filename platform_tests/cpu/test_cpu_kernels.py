@@ -102,7 +102,7 @@ def test_bits_depend_on_neither_batch_nor_threads(layout, dtype, quantization, i
     [*itertools.product([None, "int8", "fp8_block"], ["out_in", "in_out"]), ("mxfp4", "out_in")],
 )
 def test_the_arithmetic_of_the_remaining_builds(quantization, layout):
-    counts, inputs = [1, 2, 3, 4, 5, 6, 13], 2080 if quantization == "mxfp4" else 2069
+    counts, inputs = [1, 2, 3, 4, 5, 6, 13, 29], 2080 if quantization == "mxfp4" else 2069
     w = random_weights(len(counts), inputs, 32, "bfloat16", quantization=quantization, layout=layout)
     ids = np.repeat(np.arange(len(counts)), counts)[:, None]
     check_experts(normal((len(ids), inputs), "bfloat16"), (np.ones(ids.shape, np.float32), ids), w)

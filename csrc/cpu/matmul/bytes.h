@@ -19,8 +19,13 @@ INLINE Ints sum_pairs_times(Words x, uint16_t factor) { return (Ints)_mm512_madd
 INLINE Bytes in_each_16_bytes(const void *from) { return (Bytes)_mm256_broadcastsi128_si256(_mm_loadu_si128(from)); }
 INLINE Bytes shuffle(Bytes table, Bytes index) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 INLINE Bits every_other_lane(Floats a, Floats b, int odd) { return (Bits)(odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88)); }
+#if defined(__AVXVNNI__)
+#define SUMS_FOUR_BYTES
+INLINE Ints add_byte_products(Ints sum, Bytes small, Bytes any) { return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)small, (__m256i)any); }
+#else
 INLINE Words pairs_of_byte_products(Bytes small, Bytes any) { return (Words)_mm256_maddubs_epi16((__m256i)small, (__m256i)any); }
 INLINE Ints sum_pairs_times(Words x, uint16_t factor) { return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)(factor + (Words){0})); }
+#endif
 
 #elif defined(USE_NEON)
 

@@ -110,38 +110,68 @@ static void pack(float *to, Span from, int64_t inputs, float factor, bool power_
     }
 }
 
-// Each lane's sum of its run's weights times its inputs. It is below 2^24, so fp32 holds it exactly.
-INLINE Ints multiply_runs(const Bytes weights[4], const char *step) {
-    const char *high = step + offsetof(FixedStep, high), *low = step + offsetof(FixedStep, low);
-#if defined(SUMS_FOUR_BYTES)
-    Ints sum = {0};
-    UNROLL for (int v = 0; v < 4; v++) sum = add_byte_products(sum, weights[v], (Bytes)load(high + v * sizeof(Bits)));
-    sum = (Ints)((Bits)sum << 8);
-    UNROLL for (int v = 0; v < 4; v++) sum = add_byte_products(sum, weights[v], (Bytes)load(low + v * sizeof(Bits)));
-    return sum;
-#else
-    // Weights are at most 24, so eight products fit in 16 bits.
-    Words highs = {0}, lows = {0};
-    UNROLL for (int v = 0; v < 4; v++) {
-        highs += pairs_of_byte_products(weights[v], (Bytes)load(high + v * sizeof(Bits)));
-        lows += pairs_of_byte_products(weights[v], (Bytes)load(low + v * sizeof(Bits)));
-    }
-    return sum_pairs_times(highs, 256) + sum_pairs_times(lows, 1);
-#endif
+typedef struct {
+    Bytes vectors[4];
+} Decoded;
+
+INLINE Decoded decode_step(const Tile *tile, const char *w, int64_t output, int64_t input) {
+    const Floats first = load(w), second = load(w + sizeof(Bits));
+    Decoded step;
+    UNROLL for (int v = 0; v < 4; v++) step.vectors[v] = offset_levels((Bytes)(every_other_lane(first, second, v / 2) >> v % 2 * 4) & 15);
+    return step;
 }
 
-INLINE void dot_step(const Tile *tile, int rows, int width, const char *const x[], const char *w, int64_t output, int64_t input,
-                     Floats sums[][4]) {
-    UNROLL for (int c = 0; c < width; c++) {
-        const char *at = w + c * tile->pitch;
-        Bytes weights[4];
-        UNROLL for (int v = 0; v < 4; v++)
-            weights[v] = offset_levels((Bytes)(every_other_lane(load(at), load(at + sizeof(Bits)), v / 2) >> v % 2 * 4) & 15);
-        const Floats scale = scale_of(&tile->scales, 0, output + c, input), zero = zero_of(&tile->scales, output + c, input);
+INLINE Decoded weights_of(const Tile *tile, const char *w, bool is_decoded, int c, int64_t output, int64_t input) {
+    return is_decoded ? ((const Decoded *)w)[c] : decode_step(tile, w + c * tile->pitch, output + c, input);
+}
+
+// Vectors 0 to 3 are the high bytes, and 4 to 7 the low ones.
+INLINE Bytes bytes_of_row(const char *step, int v) {
+    return (Bytes)load(step + (v < 4 ? offsetof(FixedStep, high) : offsetof(FixedStep, low)) + v % 4 * sizeof(Bits));
+}
+
+// `products` is each lane's sum of its run's weights times its inputs. That is below 2^24, so fp32 holds it exactly.
+INLINE Floats add_runs(Floats sum, Ints products, const char *step, Floats scale, Floats zero) {
+    const Floats unit = load(step + offsetof(FixedStep, unit)), correction = load(step + offsetof(FixedStep, correction));
+    return multiply_add(multiply_add(to_floats(products), unit, HAS_ZERO ? correction * zero : correction), scale, sum);
+}
+
+INLINE void dot_step(const Tile *tile, int rows, int width, const char *const x[], const char *w, bool is_decoded,
+                     int64_t output, int64_t input, Floats sums[][4]) {
+#if defined(SUMS_FOUR_BYTES)
+    // Each product is a chain of eight instructions. The processor overlaps few of those, so they advance together.
+    Decoded weights[4];
+    Ints products[TILE_ROWS][4];
+    UNROLL for (int c = 0; c < width; c++) weights[c] = weights_of(tile, w, is_decoded, c, output, input);
+    UNROLL for (int v = 0; v < 8; v++) {
         UNROLL for (int r = 0; r < rows; r++) {
-            const Floats unit = load(x[r] + offsetof(FixedStep, unit)), correction = load(x[r] + offsetof(FixedStep, correction));
-            const Floats product = multiply_add(to_floats(multiply_runs(weights, x[r])), unit, HAS_ZERO ? correction * zero : correction);
-            sums[r][c] = multiply_add(product, scale, sums[r][c]);
+            const Bytes inputs = bytes_of_row(x[r], v);
+            UNROLL for (int c = 0; c < width; c++) {
+                const Ints sum = v == 0 ? (Ints){0} : v == 4 ? (Ints)((Bits)products[r][c] << 8) : products[r][c];
+                products[r][c] = add_byte_products(sum, weights[c].vectors[v % 4], inputs);
+            }
         }
     }
+    Floats scale[4], zero[4];
+    UNROLL for (int c = 0; c < width; c++) {
+        scale[c] = scale_of(&tile->scales, 0, output + c, input);
+        zero[c] = zero_of(&tile->scales, output + c, input);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int c = 0; c < width; c++) sums[r][c] = add_runs(sums[r][c], products[r][c], x[r], scale[c], zero[c]);
+#else
+    UNROLL for (int c = 0; c < width; c++) {
+        const Decoded weights = weights_of(tile, w, is_decoded, c, output, input);
+        const Floats scale = scale_of(&tile->scales, 0, output + c, input), zero = zero_of(&tile->scales, output + c, input);
+        UNROLL for (int r = 0; r < rows; r++) {
+            // Weights are at most 24, so eight products fit in 16 bits.
+            Words highs = {0}, lows = {0};
+            UNROLL for (int v = 0; v < 4; v++) {
+                highs += pairs_of_byte_products(weights.vectors[v], bytes_of_row(x[r], v));
+                lows += pairs_of_byte_products(weights.vectors[v], bytes_of_row(x[r], 4 + v));
+            }
+            sums[r][c] = add_runs(sums[r][c], sum_pairs_times(highs, 256) + sum_pairs_times(lows, 1), x[r], scale, zero);
+        }
+    }
+#endif
 }

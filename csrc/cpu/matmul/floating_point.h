@@ -40,8 +40,19 @@ static void pack(float *to, Span from, int64_t inputs, float factor, bool power_
     }
 }
 
-INLINE void dot_step(const Tile *tile, int rows, int width, const char *const x[], const char *w, int64_t output, int64_t input,
-                     Floats sums[][4]) {
+typedef struct {
+    Operand vectors[VECTORS];
+} Decoded;
+
+INLINE Decoded decode_step(const Tile *tile, const char *w, int64_t output, int64_t input) {
+    const Floats zero = zero_of(&tile->scales, output, input);
+    Decoded step;
+    UNROLL for (int v = 0; v < VECTORS; v++) step.vectors[v] = decode(w, v, zero);
+    return step;
+}
+
+INLINE void dot_step(const Tile *tile, int rows, int width, const char *const x[], const char *w, bool is_decoded,
+                     int64_t output, int64_t input, Floats sums[][4]) {
     Floats partial[TILE_ROWS][4];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int c = 0; c < width; c++) partial[r][c] = SCALING == UNSCALED ? sums[r][c] : splat(0);
@@ -49,7 +60,8 @@ INLINE void dot_step(const Tile *tile, int rows, int width, const char *const x[
     UNROLL for (int c = 0; c < width; c++) zero[c] = zero_of(&tile->scales, output + c, input);
     UNROLL for (int v = 0; v < VECTORS; v++) {
         Operand weights[4];
-        UNROLL for (int c = 0; c < width; c++) weights[c] = decode(w + c * tile->pitch, v, zero[c]);
+        UNROLL for (int c = 0; c < width; c++)
+            weights[c] = is_decoded ? ((const Decoded *)w)[c].vectors[v] : decode(w + c * tile->pitch, v, zero[c]);
         UNROLL for (int r = 0; r < rows; r++) {
             Operand inputs = load_operand(x[r] + v * sizeof(Operand));
             UNROLL for (int c = 0; c < width; c++) partial[r][c] = accumulate(inputs, weights[c], partial[r][c]);
