@@ -15,6 +15,7 @@ import functools
 import itertools
 import json
 import os
+import random
 import re
 import statistics
 import time
@@ -84,7 +85,8 @@ def race(contenders: dict[str, list[Call]], rounds: int) -> dict[str, float]:
     """Median seconds for a call. The contenders take turns, and each goes round its calls."""
     cycles = {name: itertools.cycle(calls) for name, calls in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _, name in itertools.product(range(rounds), contenders):
+    # Whoever comes before leaves the caches in its own state, so the order changes with each round.
+    for name in (name for turn in range(rounds) for name in random.Random(turn).sample([*contenders], len(contenders))):
         count, start = 0, time.perf_counter()
         while (spent := time.perf_counter() - start) < TURN_SECONDS:
             next(cycles[name])()

@@ -99,9 +99,10 @@ def _unpermute(first: UnpermuteCall) -> Callable[[UnpermuteCall], Tensor]:
 def _experts(first: ExpertsCall) -> Callable[[ExpertsCall], Tensor]:
     fw, dtype, function = first.fw, first.dtype, Function("experts", first.fw)
     experts = function.experts(first.weights, dtype, first.weight_at)
+    allocate = fw.row_allocator(first.x.shape[1], dtype, first.x)
 
     def run(call: ExpertsCall) -> Tensor:
-        out = fw.empty(call.x.shape, dtype, call.x) if call.out is None else call.out
+        out = allocate(call.x.shape[0], call.x) if call.out is None else call.out
         tensors = {"x": call.x, "routing_weights": call.routing_weights, "ids": call.ids, "out": out}
         tensors["x_scale"], tensors["expert_map"] = call.x_scale, call.expert_map
         function(tensors, **experts(call.weights))

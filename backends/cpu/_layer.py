@@ -63,12 +63,13 @@ def layer(first: LayerCall, scores_itself: bool) -> Callable[[LayerCall], tuple[
     shared = None if first.shared is None else function.experts(first.shared, dtype, "output")
     gated = first.shared_gate is not None
     gate = _linear_layer(function, RouterLogitsCall(fw, first.x, first.shared_gate)) if gated else None
+    allocate = fw.row_allocator(first.x.shape[1], dtype, first.x)
 
     def run(call: LayerCall) -> tuple[Tensor, Tensor | None]:
         x, scores, choice = call.x, None, None
         if not scores_itself:
             scores, choice = map(fw.contiguous, scores_and_choice(call.route_call(logits(call.logits_call()))))
-        out = fw.empty(x.shape, dtype, x) if call.out is None else call.out
+        out = allocate(x.shape[0], x) if call.out is None else call.out
         ids = fw.empty((x.shape[0], top_k), "int32", x) if call.returns_ids else None
         function(
             {"x": x, "scores": scores, "choice": choice, "replay_ids": call.replay_ids, "ids": ids, "out": out},

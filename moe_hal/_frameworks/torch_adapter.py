@@ -22,8 +22,9 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
 
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
-# How Inductor's code allocates on the current CUDA device. It skips argument parsing and the dispatcher.
+# How Inductor's code allocates on the current CUDA device and on the CPU. It skips argument parsing and the dispatcher.
 _quick_empty = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
+_quick_host_empty = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
 
 
 @functools.cache
@@ -173,10 +174,15 @@ class TorchFramework(Framework):
 
     def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
         general = super().row_allocator(columns, dtype, like)
-        if _quick_empty is None or type(like) is not torch.Tensor or not like.is_cuda:
+        if type(like) is not torch.Tensor:
             return general
         rest, kind = () if columns is None else (int(columns),), _DTYPES[dtype]
-        strides, ordinal, current = (*rest, 1), like.device.index, torch._C._cuda_getDevice
+        strides = (*rest, 1)
+        if _quick_host_empty is not None and like.is_cpu:
+            return lambda rows, like: _quick_host_empty((rows, *rest), strides, kind)
+        if _quick_empty is None or not like.is_cuda:
+            return general
+        ordinal, current = like.device.index, torch._C._cuda_getDevice
         return lambda rows, like: (
             _quick_empty((rows, *rest), strides, kind) if current() == ordinal else general(rows, like)
         )

@@ -69,6 +69,7 @@ static void multiply_panels(const Product *p, bool adds, Decoded *decoded) {
     const bool abutting = w->data.output_step == bytes_of(w->inputs);
     DotTile t;
     t.decoded = decoded;
+    t.is_only_tile = tiles == 1;
     start_scales(&t.tile.scales, w);
     Extent e;
     for (e.begin = p->begin; e.begin < p->end; e.begin = e.end) {

@@ -19,6 +19,7 @@ typedef struct {
     int64_t begin, end;  // outputs, counted from the panel's first
     int64_t last;        // the input at which the last step starts
     bool adds;           // to what `out` holds
+    bool is_only_tile;
     Lookahead ahead;
     Decoded *decoded;    // room for the panel, in the order in which tiles read it, or NULL
 } DotTile;
@@ -44,6 +45,8 @@ INLINE void sum_tile(const DotTile *t, int rows, bool is_decoded) {
     const char *x[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = (const char *)tile->x[r] + packed_bytes(tile->first);
     const int64_t apart = t->ahead.apart, per_step = t->ahead.per_step;
+    // On AMD's processors, weights that are read once can stay out of L3, which then keeps the caller's code and data.
+    const bool is_passing = ONE_STREAM && !is_decoded && t->is_only_tile;
     const Decoded *decoded = t->decoded;
     for (int64_t output = t->begin; output < t->end; output += width) {
         Floats sums[TILE_ROWS][4];
@@ -52,8 +55,12 @@ INLINE void sum_tile(const DotTile *t, int rows, bool is_decoded) {
         const char *w = tile->w + (output - t->begin) * tile->pitch;
         uintptr_t ahead = t->ahead.at + output * t->ahead.per_output;
         for (int64_t k = 0, packed = 0; k < depth; k += STEP, packed += packed_bytes(STEP), ahead += per_step) {
-            UNROLL for (int c = 0; c < width; c++)
-                UNROLL for (int line = 0; line < bytes_of(STEP); line += CACHE_LINE) prefetch(ahead + c * apart + line, rows);
+            UNROLL for (int c = 0; c < width; c++) {
+                UNROLL for (int line = 0; line < bytes_of(STEP); line += CACHE_LINE) {
+                    if (is_passing) __builtin_prefetch((const void *)(ahead + c * apart + line), 0, 0);
+                    else prefetch(ahead + c * apart + line, rows);
+                }
+            }
             const int64_t input = SCALING == BY_GROUP ? least(k, last) : k;
             const char *steps[TILE_ROWS];
             UNROLL for (int r = 0; r < rows; r++) steps[r] = x[r] + packed;
