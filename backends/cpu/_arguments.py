@@ -1,13 +1,12 @@
-"""Tensors and stacks of matrices as the structs of api.h."""
+"""The parts of api.h's structs that stay the same over the calls of one signature."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from moe_hal.backends.cpu._library import library
-from moe_hal.plugin import Framework, Linear, Tensor
+from moe_hal.plugin import Activation, ExpertWeights, Framework, Linear, RouterConfig
 
 # For each format, the macro that makes matmul.c decode it and the field of api.h's Linear that takes its scale.
 FORMATS = {
@@ -25,16 +24,22 @@ FORMATS = {
 _SCALE_DTYPES = {"mxfp4": "e8m0", "nvfp4": "float8_e4m3fn"}
 
 
-def constant(functions: Any, name: str) -> int:
+class Stored(NamedTuple):
+    """A Tensor of api.h, such as a weight, of which only the address changes from call to call."""
+
+    attribute: str  # of the call, with dots
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def constant(name: str) -> int:
     """A member of one of api.h's enums."""
-    return int(getattr(functions, name.upper()))
+    return int(getattr(library().functions, name.upper()))
 
 
-def address_of(fw: Framework, name: str, tensor: Tensor) -> int:
-    address = fw.pointer(tensor)
-    if not address:
-        raise ValueError(f"{name} has a shape but no memory; expected a tensor that holds values")
-    return address
+def stored(attribute: str, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Stored:
+    return Stored(attribute, constant(dtype), tuple(shape), tuple(strides))
 
 
 def matmul_address(fw: Framework, linear: Linear, rows_dtype: str) -> int:
@@ -55,20 +60,17 @@ def matmul_address(fw: Framework, linear: Linear, rows_dtype: str) -> int:
 
 def linear_argument(
     fw: Framework, first: Linear, attributes: tuple[str, str], rows_dtype: str, power_of_two_scales: bool
-) -> Callable[[Any], Any]:
-    """A function that gives api.h's Linear for a stack that differs from `first` only in its addresses.
+) -> dict[str, Any]:
+    """api.h's Linear, for stacks that differ from `first` only in their addresses.
 
-    It takes the object that holds the stack. `attributes` are that object's name for the data, and its prefix
-    for the other parts.
+    `attributes` are the call's name for the data, and its prefix for the other parts.
     """
-    ffi, functions = library()
-    fixed = {
+    linear: dict[str, Any] = {
         "matmul": matmul_address(fw, first, rows_dtype),
         "inputs": first.inputs,
         "power_of_two_scales": power_of_two_scales,
     }
     fields = {"scale": FORMATS[first.format.name][1], "global_scale": "output_scale"}
-    parts = {}
     for part, tensor in first.tensors().items():
         dtype, shape, strides = fw.dtype(tensor), list(tensor.shape), list(fw.strides(tensor))
         if part == "scale":
@@ -76,12 +78,35 @@ def linear_argument(
         if first.layout == "in_out":
             shape[1:], strides[1:] = shape[:0:-1], strides[:0:-1]
         attribute = attributes[0] if part == "data" else attributes[1] + part
-        parts[attribute] = fields.get(part) or part, constant(functions, dtype), shape, strides
+        linear[fields.get(part) or part] = stored(attribute, dtype, shape, strides)
+    return linear
 
-    # Filling a struct takes several times as long as copying one, and a model's layers come round again.
-    @functools.lru_cache(maxsize=256)
-    def struct(*addresses: int) -> Any:
-        tensors = {field: (address, *rest) for address, (field, *rest) in zip(addresses, parts.values(), strict=True)}
-        return ffi.new("Linear *", fixed | tensors)[0]
 
-    return lambda holder: struct(*[address_of(fw, attribute, getattr(holder, attribute)) for attribute in parts])
+def activation_argument(activation: Activation, interleaved: bool) -> tuple[Any, ...]:
+    return constant(activation.kind), activation.alpha, activation.limit, interleaved
+
+
+def select_arguments(config: RouterConfig) -> dict[str, Any]:
+    """The fields of SelectArgs that are not tensors."""
+    division = "divide_by_sum_plus_eps" if config.eps_mode == "add" else "divide_by_clamped_sum"
+    return {
+        "n_group": config.n_group,
+        "topk_group": config.topk_group,
+        "top2": config.group_score == "top2",
+        "renormalize": constant(division if config.renormalize else "keep_weights"),
+        "eps": config.eps,
+        "scale": config.scale,
+    }
+
+
+def experts_arguments(
+    fw: Framework, first: ExpertWeights, attribute: str, rows_dtype: str, weight_at: str
+) -> dict[str, Any]:
+    """The fields of ExpertsArgs that describe the call's `attribute`, which is laid out like `first`."""
+    fields: dict[str, Any] = {}
+    for name, linear in zip(("gate_up", "down"), first.linears, strict=True):
+        attributes = f"{attribute}.{name}", f"{attribute}.{name}_"
+        fields[name] = linear_argument(fw, linear, attributes, rows_dtype, first.power_of_two_scales)
+    given = Activation(first.activation) if isinstance(first.activation, str) else first.activation
+    fields["activation"] = activation_argument(given, first.interleaved)
+    return fields | {"weight_at": constant(f"at_{weight_at}")}

@@ -1,61 +1,72 @@
-"""Calls a function of api.h, and fills in the parts that several of their structs share."""
+"""Calls a function of api.h."""
 
 from __future__ import annotations
 
+import functools
+import operator
+import struct
 from collections.abc import Callable
 from typing import Any
 
-from moe_hal.backends.cpu._arguments import address_of, constant, linear_argument
+from moe_hal.backends.cpu._arguments import Stored, constant
 from moe_hal.backends.cpu._library import library
 from moe_hal.backends.cpu._threads import team
-from moe_hal.plugin import Activation, ExpertWeights, Framework, RouterConfig, Tensor
+from moe_hal.plugin import Call, Framework, Tensor
+
+_AXES = 3
+_write_address = struct.Struct("P").pack_into
+
+
+def _no_memory(name: str) -> ValueError:
+    return ValueError(f"{name} has a shape but no memory; expected a tensor that holds values")
 
 
 class Function:
-    """One C function, for the calls of one signature. Their tensors keep their dtypes, but not their lengths."""
+    """One C function, for the calls of one signature. `fields` are those of its struct that they share.
 
-    def __init__(self, name: str, fw: Framework) -> None:
+    The weights of one call evict Python from the caches, so each line that the next call runs is slow. That is why the
+    struct is filled once, and a call only writes its own tensors into a copy.
+    """
+
+    def __init__(self, name: str, fw: Framework, **fields: Any) -> None:
         self.name, self.fw = name, fw
-        self.ffi, self.library = library()
-        self.function = getattr(self.library, f"moe_{name}")
-        self.arguments_type, self.team_type = self.ffi.typeof(self.function).args
-        self.dtypes: dict[str, int] = {}
+        self.ffi, functions = library()
+        self.function = getattr(functions, f"moe_{name}")
+        self.arguments_type, team_type = self.ffi.typeof(self.function).args
+        self.team = functools.cache(functools.partial(self.ffi.new, team_type))
+        self.stored: list[tuple[int, Callable[[Call], Tensor], str]] = []
+        self.template = bytes(self.ffi.buffer(self.ffi.new(self.arguments_type, self._without_addresses(fields))))
+        self.writers: dict[str, tuple[Callable[..., None], int, int]] = {}
 
-    def constant(self, name: str) -> int:
-        return constant(self.library, name)
+    def _without_addresses(self, value: Any, *path: str) -> Any:
+        """`value` as cffi takes it. Notes where in the struct each stored tensor's address goes."""
+        if isinstance(value, dict):
+            return {name: self._without_addresses(field, *path, name) for name, field in value.items()}
+        if not isinstance(value, Stored):
+            return value
+        offset = self.ffi.offsetof(self.arguments_type.item, *path, "address")
+        self.stored.append((offset, operator.attrgetter(value.attribute), value.attribute.rpartition(".")[2]))
+        return 0, value.dtype, value.shape, value.strides
 
-    def activation(self, activation: Activation, interleaved: bool) -> tuple[Any, ...]:
-        return self.constant(activation.kind), activation.alpha, activation.limit, interleaved
+    def _writer(self, name: str, tensor: Tensor) -> tuple[Callable[..., None], int, int]:
+        """What packs a Tensor of api.h, where it goes, and its dtype. Only its lengths and strides change."""
+        axes = len(tensor.shape)
+        pack_into = struct.Struct(f"Pi{axes}q{8 * (_AXES - axes)}x{axes}q").pack_into
+        offset = self.ffi.offsetof(self.arguments_type.item, name)
+        return self.writers.setdefault(name, (pack_into, offset, constant(self.fw.dtype(tensor))))
 
-    def selection(self, config: RouterConfig) -> dict[str, Any]:
-        """The fields of SelectArgs that are not tensors."""
-        division = "divide_by_sum_plus_eps" if config.eps_mode == "add" else "divide_by_clamped_sum"
-        return {
-            "n_group": config.n_group,
-            "topk_group": config.topk_group,
-            "top2": config.group_score == "top2",
-            "renormalize": self.constant(division if config.renormalize else "keep_weights"),
-            "eps": config.eps,
-            "scale": config.scale,
-        }
-
-    def experts(self, first: ExpertWeights, rows_dtype: str, weight_at: str) -> Callable[[Any], dict[str, Any]]:
-        """Gives the fields of ExpertsArgs that are not tensors, for weights that are laid out like `first`."""
-        gate_up, down = (
-            linear_argument(self.fw, linear, (name, f"{name}_"), rows_dtype, first.power_of_two_scales)
-            for name, linear in zip(("gate_up", "down"), first.linears, strict=True)
-        )
-        given = Activation(first.activation) if isinstance(first.activation, str) else first.activation
-        activation, at = self.activation(given, first.interleaved), self.constant(f"at_{weight_at}")
-        return lambda w: {"gate_up": gate_up(w), "down": down(w), "activation": activation, "weight_at": at}
-
-    def __call__(self, tensors: dict[str, Tensor | None], **fields: Any) -> None:
-        """`tensors` and `fields` fill the function's struct in api.h. cffi releases the GIL."""
-        fw = self.fw
+    def __call__(self, call: Call, **tensors: Tensor | None) -> None:
+        """`tensors` are the struct's other fields. cffi releases the GIL."""
+        fw, memory = self.fw, bytearray(self.template)
+        for offset, tensor_of, name in self.stored:
+            if not (address := fw.pointer(tensor_of(call))):
+                raise _no_memory(name)
+            _write_address(memory, offset, address)
         for name, tensor in tensors.items():
             if tensor is not None:
-                if name not in self.dtypes:
-                    self.dtypes[name] = self.constant(fw.dtype(tensor))
-                fields[name] = address_of(fw, name, tensor), self.dtypes[name], tuple(tensor.shape), fw.strides(tensor)
-        if self.function(self.ffi.new(self.arguments_type, fields), self.ffi.new(self.team_type, team(fw))):
+                if not (address := fw.pointer(tensor)):
+                    raise _no_memory(name)
+                pack_into, offset, dtype = self.writers.get(name) or self._writer(name, tensor)
+                pack_into(memory, offset, address, dtype, *tensor.shape, *fw.strides(tensor))
+        if self.function(self.ffi.from_buffer(self.arguments_type, memory), self.team(team(fw))):
             raise MemoryError(f"moe_hal could not allocate scratch memory for {self.name}")

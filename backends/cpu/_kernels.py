@@ -7,7 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_hal.backends.cpu import _layer
-from moe_hal.backends.cpu._arguments import FORMATS, linear_argument
+from moe_hal.backends.cpu._arguments import (
+    FORMATS,
+    activation_argument,
+    experts_arguments,
+    linear_argument,
+    select_arguments,
+)
 from moe_hal.backends.cpu._function import Function
 from moe_hal.plugin import (
     SCORINGS,
@@ -30,21 +36,20 @@ _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_silu", "limited_silu", "ca
 
 
 def _select(first: RouteCall) -> Callable[[RouteCall], Routing]:
-    fw, function = first.fw, Function("select", first.fw)
-    options = function.selection(first.config)
+    fw, function = first.fw, Function("select", first.fw, **select_arguments(first.config))
 
     def run(call: RouteCall) -> Routing:
         scores, choice = map(fw.contiguous, scores_and_choice(call))
         shape = (scores.shape[0], call.config.top_k)
         routing = Routing(fw.empty(shape, "float32", scores), fw.empty(shape, "int32", scores))
-        function({"scores": scores, "choice": choice, "replay_ids": call.replay_ids, **routing._asdict()}, **options)
+        function(call, scores=scores, choice=choice, replay_ids=call.replay_ids, **routing._asdict())
         return routing
 
     return run
 
 
 def _permute(first: PermuteCall) -> Callable[[PermuteCall], Permuted]:
-    fw, dtype, function = first.fw, first.fw.dtype(first.x), Function("permute", first.fw)
+    fw, dtype, function = first.fw, first.fw.dtype(first.x), Function("permute", first.fw, alignment=first.alignment)
 
     def run(call: PermuteCall) -> Permuted:
         x = call.x
@@ -53,33 +58,33 @@ def _permute(first: PermuteCall) -> Callable[[PermuteCall], Permuted]:
             fw.empty((call.num_experts + 1,), "int32", x),
             fw.empty(call.ids.shape, "int32", x),
         )
-        function({"x": x, "ids": call.ids, **permuted._asdict()}, alignment=call.alignment)
+        function(call, x=x, ids=call.ids, **permuted._asdict())
         return permuted
 
     return run
 
 
 def _grouped_gemm(first: GroupedGemmCall) -> Callable[[GroupedGemmCall], Tensor]:
-    fw, dtype, function = first.fw, first.fw.dtype(first.rows), Function("grouped_gemm", first.fw)
+    fw, dtype, outputs = first.fw, first.fw.dtype(first.rows), first.linear.outputs
     linear = linear_argument(fw, first.linear, ("weights", ""), dtype, first.power_of_two_scales)
-    outputs = first.linear.outputs
+    function = Function("grouped_gemm", fw, linear=linear)
 
     def run(call: GroupedGemmCall) -> Tensor:
         out = fw.empty((call.rows.shape[0], outputs), dtype, call.rows)
-        function({"rows": call.rows, "offsets": call.offsets, "out": out}, linear=linear(call))
+        function(call, rows=call.rows, offsets=call.offsets, out=out)
         return out
 
     return run
 
 
 def _swiglu(first: SwigluCall) -> Callable[[SwigluCall], Tensor]:
-    fw, dtype, function = first.fw, first.fw.dtype(first.x), Function("swiglu", first.fw)
-    activation = function.activation(first.activation, first.interleaved)
+    fw, dtype = first.fw, first.fw.dtype(first.x)
+    function = Function("swiglu", fw, activation=activation_argument(first.activation, first.interleaved))
     width = first.x.shape[1] // (2 if first.activation.gated else 1)
 
     def run(call: SwigluCall) -> Tensor:
         out = fw.empty((call.x.shape[0], width), dtype, call.x)
-        function({"x": call.x, "row_scale": call.row_scale, "out": out}, activation=activation)
+        function(call, x=call.x, row_scale=call.row_scale, out=out)
         return out
 
     return run
@@ -90,34 +95,33 @@ def _unpermute(first: UnpermuteCall) -> Callable[[UnpermuteCall], Tensor]:
 
     def run(call: UnpermuteCall) -> Tensor:
         out = fw.empty((call.row_of.shape[0], call.rows.shape[1]), dtype, call.rows)
-        function({"rows": call.rows, "row_of": call.row_of, "weights": call.weights, "out": out})
+        function(call, rows=call.rows, row_of=call.row_of, weights=call.weights, out=out)
         return out
 
     return run
 
 
 def _experts(first: ExpertsCall) -> Callable[[ExpertsCall], Tensor]:
-    fw, dtype, function = first.fw, first.dtype, Function("experts", first.fw)
-    experts = function.experts(first.weights, dtype, first.weight_at)
+    fw, dtype = first.fw, first.dtype
+    function = Function("experts", fw, **experts_arguments(fw, first.weights, "weights", dtype, first.weight_at))
     allocate = fw.row_allocator(first.x.shape[1], dtype, first.x)
 
     def run(call: ExpertsCall) -> Tensor:
-        out = allocate(call.x.shape[0], call.x) if call.out is None else call.out
-        tensors = {"x": call.x, "routing_weights": call.routing_weights, "ids": call.ids, "out": out}
-        tensors["x_scale"], tensors["expert_map"] = call.x_scale, call.expert_map
-        function(tensors, **experts(call.weights))
+        x, factors, ids = call.x, call.routing_weights, call.ids
+        out = allocate(x.shape[0], x) if call.out is None else call.out
+        function(call, x=x, routing_weights=factors, ids=ids, out=out, x_scale=call.x_scale, expert_map=call.expert_map)
         return out
 
     return run
 
 
 def _masked_experts(first: MaskedExpertsCall) -> Callable[[MaskedExpertsCall], Tensor]:
-    fw, dtype, function = first.fw, first.dtype, Function("masked_experts", first.fw)
-    experts = function.experts(first.weights, dtype, "output")
+    fw, dtype = first.fw, first.dtype
+    function = Function("masked_experts", fw, **experts_arguments(fw, first.weights, "weights", dtype, "output"))
 
     def run(call: MaskedExpertsCall) -> Tensor:
         out = fw.empty(call.x.shape, dtype, call.x) if call.out is None else call.out
-        function({"x": call.x, "x_scale": call.x_scale, "counts": call.counts, "out": out}, **experts(call.weights))
+        function(call, x=call.x, x_scale=call.x_scale, counts=call.counts, out=out)
         return out
 
     return run

@@ -9,7 +9,7 @@ typedef enum { AT_OUTPUT, AT_ACTIVATION, AT_INPUT } WeightAt;
 typedef enum { SOFTMAX, SIGMOID, SQRTSOFTPLUS } Scoring;
 typedef enum { KEEP_WEIGHTS, DIVIDE_BY_SUM_PLUS_EPS, DIVIDE_BY_CLAMPED_SUM } Renormalize;
 
-// An absent tensor has address 0. Strides are in elements, and may be zero or negative.
+// An absent tensor has address 0. Strides are in elements, and may be zero or negative. `_function.py` packs this too.
 typedef struct {
     uintptr_t address;
     Dtype dtype;
