@@ -168,7 +168,10 @@ class Framework(ArrayOps):
         """Uninitialised and contiguous, on `like`'s device."""
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """`empty` as a function of `like` alone, for tensors with this one's signature. It may be quicker."""
+        """`empty` as a function of `like` alone, for tensors with this one's signature.
+
+        It may take a quicker way, except while the conformance suite has replaced `empty` to guard what kernels write.
+        """
         return lambda like: self.empty(shape, dtype, like)
 
     def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:

@@ -169,22 +169,26 @@ class TorchFramework(Framework):
             return general
         sizes = tuple(map(int, shape))
         arguments = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), _DTYPES[dtype]
-        ordinal, current = like.device.index, torch._C._cuda_getDevice
-        return lambda like: _quick_empty(*arguments) if current() == ordinal else general(like)
+        ordinal, current, replaced = like.device.index, torch._C._cuda_getDevice, vars(self)
+        return lambda like: general(like) if "empty" in replaced or current() != ordinal else _quick_empty(*arguments)
 
     def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
         general = super().row_allocator(columns, dtype, like)
         if type(like) is not torch.Tensor:
             return general
         rest, kind = () if columns is None else (int(columns),), _DTYPES[dtype]
-        strides = (*rest, 1)
+        strides, replaced = (*rest, 1), vars(self)
         if _quick_host_empty is not None and like.is_cpu:
-            return lambda rows, like: _quick_host_empty((rows, *rest), strides, kind)
+            return lambda rows, like: (
+                general(rows, like) if "empty" in replaced else _quick_host_empty((rows, *rest), strides, kind)
+            )
         if _quick_empty is None or not like.is_cuda:
             return general
         ordinal, current = like.device.index, torch._C._cuda_getDevice
         return lambda rows, like: (
-            _quick_empty((rows, *rest), strides, kind) if current() == ordinal else general(rows, like)
+            general(rows, like)
+            if "empty" in replaced or current() != ordinal
+            else _quick_empty((rows, *rest), strides, kind)
         )
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:

@@ -9,9 +9,11 @@ import pytest
 from moe_hal._cli import main
 from moe_hal._dispatch import registry
 from moe_hal._dispatch.dispatcher import forget_choices, runner_for
+from moe_hal._reference.accuracy import to_numpy
 from moe_hal._reference.ops import _through_fp8
 from moe_hal.plugin import Backend, Kernel, KernelUnavailable, scores_and_choice
 from moe_hal.testing import Target, conformance
+from moe_hal.testing._memory import guarded_allocations
 
 NUMPY = Target("numpy")
 
@@ -228,6 +230,14 @@ def test_fault_is_caught(install, op, case, kernel, symptom):
 def test_kernel_without_the_fault_passes(install, op, case):
     install(op, honest)
     assert run_case(op, case).status == "pass"
+
+
+def test_an_allocator_that_a_plan_already_holds_hands_out_guarded_memory(target):
+    fw, like = target.fw, target.tensor([0.0], "float32")
+    whole, by_rows = fw.allocator((3, 5), "float32", like), fw.row_allocator(5, "float32", like)
+    with guarded_allocations(target):
+        made = [whole(like), by_rows(3, like)]
+    assert [np.isnan(to_numpy(tensor)).sum() for tensor in made] == [15, 15]
 
 
 def test_an_objection_is_neither_a_pass_nor_a_failure(install):

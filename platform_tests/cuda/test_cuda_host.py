@@ -53,14 +53,14 @@ def test_warmup_leaves_no_batch_size_to_compile(card, fw, capability, model, for
 
 
 def scratch_bytes(monkeypatch, fw, x, routing, weights, **options):
-    allocated, empty = [], type(fw).empty
+    allocated, empty = [], fw.empty
 
-    def counting_empty(self, shape, dtype, like):
+    def counting_empty(shape, dtype, like):
         allocated.append(math.prod(shape) * ITEM_SIZE[dtype])
-        return empty(self, shape, dtype, like)
+        return empty(shape, dtype, like)
 
     with monkeypatch.context() as patches:
-        patches.setattr(type(fw), "empty", counting_empty)
+        patches.setitem(vars(fw), "empty", counting_empty)
         y = mh.experts(x, routing, weights, backend="cuda", **options)
     assert y.shape == x.shape
     return sum(allocated) - y.nbytes
