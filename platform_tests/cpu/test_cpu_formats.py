@@ -246,7 +246,9 @@ def against_unreadable_page(array, after):
 @ROW_DTYPES
 @VARIANTS
 def test_nothing_is_read_beyond_a_part(variant, dtype):
-    for inputs, (outputs, count), after in itertools.product((5, 150), [(7, 9), (8, 9), (3, 24)], (False, True)):
+    # Ragged edges are read from a copy. A matrix that ends on a whole tile is read in place up to its last byte.
+    shapes = [*itertools.product((5, 150), [(7, 9), (8, 9), (3, 24)]), (128, (64, 2)), (128, (16, 24))]
+    for (inputs, (outputs, count)), after in itertools.product(shapes, (False, True)):
         rows = normal((count, variant.fitting(inputs)), dtype)
         parts = random_parts(variant, 1, outputs, rows.shape[1])
         guarded = {name: against_unreadable_page(part, after) for name, part in parts.items()}
