@@ -36,6 +36,7 @@ static const float DECODED_SCALE = 256;
 INLINE Operand decode(const char *at, int v, Floats zero) {
 #if defined(USE_AVX2)
     // The fp16 numbers of `load_e4m3_over_256` in fewer instructions. Only the low nine bits of a pair survive the shift.
+    // Shifting codes straight into fp32 is quicker, but the smallest become subnormal, which is slow and may be flushed.
     const Bytes codes = (Bytes)load(at + v / 4 * sizeof(Bytes)), sizes = codes & 0x7f;
     const __m256i low = (__m256i)(sizes | (Bytes)(sizes == 0x7f)), sign = (__m256i)((Words)codes >> 7);
     const __m256i halves = (__m256i)((Words)(v % 2 ? _mm256_unpackhi_epi8(low, sign) : _mm256_unpacklo_epi8(low, sign)) << 7);
