@@ -33,6 +33,13 @@ INLINE Operand decode(const char *at, int v, Floats zero) {
 // What a decoded weight is to be multiplied by.
 static const float DECODED_SCALE = 256;
 
+// Reads only the two vectors' worth of codes that hold operand `v`.
+INLINE Operand decode_narrowly(const char *at, int v) {
+    Floats both[2];
+    load_e4m3_over_256(at + v * LANE_VALUES / 2 * 2 * LANES, 2, both);
+    return to_operand(both + v * LANE_VALUES % 2);
+}
+
 INLINE Operand decode(const char *at, int v, Floats zero) {
 #if defined(USE_AVX2)
     // The fp16 numbers of `load_e4m3_over_256` in fewer instructions. Only the low nine bits of a pair survive the shift.
@@ -42,9 +49,7 @@ INLINE Operand decode(const char *at, int v, Floats zero) {
     const __m256i halves = (__m256i)((Words)(v % 2 ? _mm256_unpackhi_epi8(low, sign) : _mm256_unpacklo_epi8(low, sign)) << 7);
     return (Operand)_mm256_cvtph_ps(v / 2 % 2 ? _mm256_extracti128_si256(halves, 1) : _mm256_castsi256_si128(halves));
 #else
-    Floats both[2];
-    load_e4m3_over_256(at + v * LANE_VALUES / 2 * 2 * LANES, 2, both);
-    return to_operand(both + v * LANE_VALUES % 2);
+    return decode_narrowly(at, v);
 #endif
 }
 

@@ -19,10 +19,7 @@ INLINE Operand outer_weights(const char *w, int64_t pitch, int c) {
 #if defined(PAIRS)
     return interleave(decode(w, c / 2, splat(0)), decode(w + pitch, c / 2, splat(0)), c % 2);
 #elif defined(FP8)
-    // On AVX2, `decode` loads more codes than this tile is wide.
-    Floats both[2];
-    load_e4m3_over_256(w + c / 2 * 2 * LANES, 2, both);
-    return to_operand(both + c % 2);
+    return decode_narrowly(w, c);  // on AVX2, `decode` loads more codes than this tile is wide
 #else
     return decode(w, c, splat(0));
 #endif
