@@ -6,7 +6,8 @@ import re
 
 import numpy as np
 import pytest
-from vendor_stand_ins import install_ops, key_operands_by_address, paddlenlp_ops
+from vendor_stand_ins import install_ops
+from vendor_stand_ins.hpu import key_operands_by_address, paddlenlp_ops
 
 import moe_hal as mh
 from moe_hal._cli import main

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from vendor_stand_ins import lazy_mode, pose_as
+from vendor_stand_ins import pose_as
+from vendor_stand_ins.hpu import lazy_mode
 
 import moe_hal as mh
 from moe_hal._frameworks import Device, framework_named

@@ -9,7 +9,8 @@ import weakref
 import numpy as np
 import pytest
 import support_survey
-from vendor_stand_ins import VENDORS, install, install_ops, paddlenlp_ops, pose_as
+from vendor_stand_ins import VENDORS, install, install_ops, pose_as
+from vendor_stand_ins.hpu import paddlenlp_ops
 
 import moe_hal as mh
 from moe_hal._base.errors import KernelFailedError

@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 from test_vendor_adapters import arguments, assert_right
-from vendor_stand_ins import install, lazy_mode
+from vendor_stand_ins import install
+from vendor_stand_ins.hpu import lazy_mode
 
 import moe_hal as mh
 from moe_hal.plugin import Device
