@@ -1,10 +1,12 @@
-"""Times moe_hal beside vLLM, torch._grouped_mm, DeepGEMM and Humming in one process on one GPU.
+"""Times moe_hal beside vLLM, torch._grouped_mm, FlashInfer, DeepGEMM and Humming in one process on one GPU.
 
     benchmarks/stage_peers.sh
+    benchmarks/stage_flashinfer.sh
     python benchmarks/hopper.py results.json
     python benchmarks/report.py results.json
 
 Sample tokens of every result of moe_hal's are checked against float64 before the timing.
+FlashInfer, DeepGEMM and Humming are timed where they can be imported. The staging scripts say how to arrange that.
 """
 
 from __future__ import annotations
@@ -77,11 +79,20 @@ def against_peers(shape: Shape, w: mh.ExpertWeights, batches: list[Batch], limit
     }
 
 
+def flashinfer_experts(shape: Shape, w: mh.ExpertWeights) -> Any:
+    if not importlib.util.find_spec("flashinfer"):
+        return None
+    import flashinfer_peer
+
+    return flashinfer_peer.Experts(shape, w)
+
+
 def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
     shape = SHAPES[name]
     w = make_weights(shape)
     in_out = mh.ExpertWeights(w.gate_up.mT.contiguous(), w.down.mT.contiguous(), layout="in_out")
     fp16, fp8 = mh.ExpertWeights(w.gate_up.half(), w.down.half()), w.quantize("fp8_block")
+    flashinfer = flashinfer_experts(shape, w)
     settle()
     for tokens in TOKENS:
         batches = make_batches(shape, tokens)
@@ -93,6 +104,8 @@ def model_rows(name: str, limits: tuple[float, float]) -> Iterator[Row]:
         if tokens == TOKENS[-1] and importlib.util.find_spec("deep_gemm"):
             projections = [(fp8.gate_up, fp8.gate_up_scale), (fp8.down, fp8.down_scale)]
             row["deepgemm_fp8"] = gpu_peers.deepgemm_fp8_us(batches[0][2], projections)
+        if flashinfer:  # last, because its search heats the card
+            row["flashinfer"] = flashinfer.best_us(batches)
         yield row
 
 

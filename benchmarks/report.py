@@ -60,7 +60,7 @@ def value(key: str) -> Measure:
 
 
 def best_peer(row: Row) -> float:
-    return min(row["vllm"], row["grouped_mm"])
+    return min(row[peer] for peer in ("vllm", "grouped_mm", "flashinfer") if peer in row)
 
 
 def ratio(numerator: str | Measure, denominator: str) -> Measure:
@@ -76,6 +76,7 @@ def rows_of(
 
 
 SPEEDUP, OVER_HUMMING, OVER_VLLM = ratio(best_peer, "bf16"), ratio("humming_us", "ours_us"), ratio("vllm", "ours")
+OVER_FLASHINFER = ratio("flashinfer", "bf16")
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ SPEEDUPS = (
     Summary("The same at 1 token", cases("experts", most=1), SPEEDUP, headline=True),
     Summary("The same at 8,192 tokens", cases("experts", fewest=8192), SPEEDUP, headline=True),
     Summary("The same on other shapes, odd batches and skewed routing", cases("other"), SPEEDUP),
+    Summary("bf16 `experts` over FlashInfer, at 1 to 8,192 tokens", EXPERTS, OVER_FLASHINFER),
+    Summary("bf16 `experts` over FlashInfer, at 8,192 tokens", cases("experts", fewest=8192), OVER_FLASHINFER),
     Summary("FP8 over the best bf16 peer, up to 128 tokens", DECODE, ratio(best_peer, "fp8"), headline=True),
     Summary("`mxfp4` over Humming", cases("formats", format="mxfp4"), OVER_HUMMING, headline=True),
     Summary("`int4` over Humming", cases("formats", format="int4"), OVER_HUMMING, headline=True),
@@ -340,6 +343,14 @@ def chart_description(runs: Runs) -> str:
     )
 
 
+def chart_title(runs: Runs) -> str:
+    cards = [card for card, run in runs.items() if any("flashinfer" in row for row in run["experts"])]
+    if not cards:
+        return "bf16 experts: speed-up over the faster of vLLM and torch._grouped_mm"
+    where = "" if len(cards) == len(runs) else f" ({' and '.join(cards)} only)"
+    return f"bf16 experts: speed-up over the fastest of vLLM, torch._grouped_mm and FlashInfer{where}"
+
+
 def draw(runs: Runs) -> None:
     """One panel for each model, and in it one bar for each token count and card."""
     import matplotlib
@@ -365,7 +376,7 @@ def draw(runs: Runs) -> None:
             panel.tick_params(length=0)
         panels[0].yaxis.set_major_formatter("{x:.1f}x")
         panels[-1].legend(frameon=False)
-        chart.suptitle("bf16 experts: speed-up over the faster of vLLM and torch._grouped_mm")
+        chart.suptitle(chart_title(runs))
         unstamped = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         chart.savefig(CHART, metadata={"Description": chart_description(runs), **unstamped})
 

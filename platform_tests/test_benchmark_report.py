@@ -17,7 +17,25 @@ def test_the_figures_are_current(path):
 
 
 def test_the_chart_is_current():
-    assert report.chart_description(report.stored_runs()) in report.CHART.read_text(encoding="utf-8"), STALE
+    chart, runs = report.CHART.read_text(encoding="utf-8"), report.stored_runs()
+    assert report.chart_description(runs) in chart, STALE
+    assert f">{report.chart_title(runs)}<" in chart, STALE
+
+
+def test_flashinfer_is_a_peer_in_the_runs_that_timed_it():
+    runs = report.stored_runs()
+    for run in runs.values():
+        run["experts"] = [{"model": "tiny", "tokens": n, "bf16": 10, "vllm": 30, "grouped_mm": 20} for n in (1, 8192)]
+    assert "FlashInfer" not in report.regions(runs)["overview"] + report.chart_title(runs)
+
+    for row, us in zip(runs["H200"]["experts"], (80, 5), strict=True):
+        row["flashinfer"] = us
+    overview = report.regions(runs)["overview"]
+    assert "| bf16 `experts` over the best peer, at 1 to 8,192 tokens | 2.00x (2.00x) | 1.00x (0.50x) |" in overview
+    assert "| bf16 `experts` over FlashInfer, at 1 to 8,192 tokens | - | 2.00x (0.50x) |" in overview
+    assert "| bf16 `experts` over FlashInfer, at 8,192 tokens | - | 0.50x (0.50x) |" in overview
+    assert report.chart_title(runs).endswith("and FlashInfer (H200 only)")
+    assert report.chart_title({"H200": runs["H200"]}).endswith("and FlashInfer")
 
 
 def test_a_section_that_one_card_ran_is_summed_up_for_that_card():
