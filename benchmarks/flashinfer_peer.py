@@ -1,7 +1,7 @@
 """FlashInfer's SM90 CuTe-DSL MoE as vLLM calls it, at its fastest tactic. `stage_flashinfer.sh` fetches it.
 
 As a script, this only compiles what hopper.py will need, and runs none of it. All that is compiled stays under
-$FLASHINFER_WORKSPACE_BASE (the home folder by default), which can be copied to another host with the same software.
+$FLASHINFER_WORKSPACE_BASE (the home folder by default), which can be copied to another host of the same kind.
 """
 
 from __future__ import annotations
