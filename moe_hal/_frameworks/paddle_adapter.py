@@ -120,6 +120,18 @@ def _fits_storage(tensor: Tensor) -> bool:
     return bool(not size or tensor._offset() + size <= tensor._holder_size())
 
 
+def _pointer(tensor: Tensor) -> int:
+    return tensor.data_ptr() or 0
+
+
+def _can_copy_bytes(target: Tensor, source: Tensor) -> bool:
+    """Whether `copy_`, which needs no kernel, would leave `target` with its address and strides."""
+    if (target.shape, target.dtype) != (source.shape, source.dtype) or 0 in source.shape:
+        return False
+    are_packed = target.is_contiguous() and source.is_contiguous()
+    return (are_packed and target.place._equals(source.place)) or not _has_views()
+
+
 class PaddleFramework(Framework):
     name = "paddle"
     version = str(paddle.__version__)
@@ -127,6 +139,7 @@ class PaddleFramework(Framework):
     argsort_may_wait = True
 
     device = staticmethod(paddle_devices.device_of)
+    pointer = staticmethod(_pointer)
     fits_storage = staticmethod(_fits_storage)
     has_kernel = staticmethod(paddle_devices.has_kernel)
     on_device_of = staticmethod(paddle_devices.guard_for)
@@ -172,9 +185,6 @@ class PaddleFramework(Framework):
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.get_strides())
 
-    def pointer(self, tensor: Tensor) -> int:
-        return int(tensor.data_ptr() or 0)
-
     def is_contiguous(self, tensor: Tensor) -> bool:
         return bool(tensor.is_contiguous())
 
@@ -183,6 +193,15 @@ class PaddleFramework(Framework):
 
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return _empty(shape, _DTYPES[dtype], like.place)
+
+    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
+        general, place = super().row_allocator(columns, dtype, like), like.place
+        if not (place.is_gpu_place() or place.is_cpu_place()):
+            return general
+        empty, kind, replaced = paddle._C_ops.empty, _DTYPES[dtype], vars(self)
+        if columns is None:
+            return lambda rows, like: general(rows, like) if "empty" in replaced else empty([rows], kind, place)
+        return lambda rows, like: general(rows, like) if "empty" in replaced else empty([rows, columns], kind, place)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return self.full(shape, 0, dtype, like)
@@ -212,8 +231,9 @@ class PaddleFramework(Framework):
             return tensor.astype(_DTYPES[dtype])
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        if not _has_views() and (target.shape, target.dtype) == (source.shape, source.dtype) and 0 not in source.shape:
-            target.detach().copy_(source.detach(), False)  # a plain copy of bytes, which needs no kernel
+        if _can_copy_bytes(target, source):
+            with self.on_device_of(target):
+                target.detach().copy_(source.detach(), False)
         else:
             self._assign(target, ..., source)
         self.mark_written(target)

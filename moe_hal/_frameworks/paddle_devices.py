@@ -10,6 +10,7 @@ import paddle
 from paddle.base import core
 
 from moe_hal._frameworks.base import CPU, Device, Tensor
+from moe_hal._frameworks.paddle_translators import is_same_place
 
 # What the composites ask of Paddle. It quietly runs an op on the host if it has no kernel for the device.
 _WANTED_KERNELS = {
@@ -101,7 +102,7 @@ def guard(device: Device) -> Any:
 
 def guard_for(tensor: Tensor) -> Any:
     """`guard` for a tensor's device. Paddle runs an op on the current GPU or XPU, whichever holds its inputs."""
-    if tensor.place._equals(paddle.base.framework._current_expected_place_()) or device_of(tensor) == CPU:
+    if is_same_place(paddle.base.framework._current_expected_place_(), tensor.place) or device_of(tensor) == CPU:
         return nullcontext()
     return guard(device_of(tensor))
 

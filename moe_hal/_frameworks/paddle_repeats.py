@@ -14,8 +14,6 @@ from moe_hal._frameworks.base import Recognizer, Tensor
 _MOST_ADDRESSES = 1024
 
 _pointer = paddle.Tensor.data_ptr  # it raises for a contiguous tensor that does not fit its storage
-_form = operator.attrgetter("strides", "dtype", "stop_gradient")
-_form_and_shape = operator.attrgetter("strides", "dtype", "stop_gradient", "shape")
 
 
 def recognizer(tensors: Sequence[Any], counted: int, fits_storage: Callable[[Tensor], bool]) -> Recognizer | None:
@@ -23,10 +21,15 @@ def recognizer(tensors: Sequence[Any], counted: int, fits_storage: Callable[[Ten
     place = present[0][1].place
     if not (place.is_gpu_place() or place.is_cpu_place()) or not all(t.place._equals(place) for _, t in present):
         return None
+    # Paddle 2.6 makes a new object for each dtype, and comparing two of those takes longer than all the other checks.
+    dtype = "dtype" if present[0][1].dtype is present[0][1].dtype else "dtype.value"
+    form_of = operator.attrgetter("strides", dtype, "stop_gradient")
+    form_and_shape_of = operator.attrgetter("strides", dtype, "stop_gradient", "shape")
     kinds, is_here = list(map(type, tensors)), place._equals
-    by_token = [(index, _pointer(t) & 15, _form(t), list(t.shape)[1:]) for index, t in present if index < counted]
+    by_token = [(index, _pointer(t) & 15, form_of(t), list(t.shape)[1:]) for index, t in present if index < counted]
     fixed = [index for index, _ in present if index >= counted]
-    forms, alignments = [_form_and_shape(tensors[i]) for i in fixed], [_pointer(tensors[i]) & 15 for i in fixed]
+    forms, alignments = [form_and_shape_of(tensors[i]) for i in fixed], [_pointer(tensors[i]) & 15 for i in fixed]
+    pick = operator.itemgetter(*fixed) if len(fixed) > 1 else lambda others: [others[index] for index in fixed]
     strided = [index for index, tensor in present if not tensor.is_contiguous()]
     has_grad, is_grad_enabled = not all(tensor.stop_gradient for _, tensor in present), paddle.is_grad_enabled
     # Comparing a place takes as long as all of a tensor's other checks. A host and its GPUs share one address space,
@@ -40,15 +43,15 @@ def recognizer(tensors: Sequence[Any], counted: int, fits_storage: Callable[[Ten
         for index, alignment, form, rest in by_token:
             tensor = others[index]
             pointer, shape = _pointer(tensor), tensor.shape
-            if not pointer or pointer & 15 != alignment or _form(tensor) != form or not is_here(tensor.place):
+            if not pointer or pointer & 15 != alignment or form_of(tensor) != form or not is_here(tensor.place):
                 return 0
             own_rows, *own_rest = shape
             if own_rest != rest or not own_rows or (rows and own_rows != rows):
                 return 0
             rows = own_rows
-        weights = [others[index] for index in fixed]
+        weights = pick(others)
         pointers = tuple(map(_pointer, weights))
-        if not all(pointers) or list(map(_form_and_shape, weights)) != forms:
+        if not all(pointers) or list(map(form_and_shape_of, weights)) != forms:
             return 0
         if pointers not in passed:
             if [pointer & 15 for pointer in pointers] != alignments or not all(is_here(t.place) for t in weights):

@@ -81,6 +81,13 @@ class WeakSelf:
         return self if instance is None else weakref.ref(instance)
 
 
+def is_same_place(current: Any, of_tensor: Any) -> bool:
+    """Paddle 2.6 spends microseconds on each overload of `_equals` that does not fit, and the first takes a tensor's
+    kind of place. Its custom places lack the method."""
+    is_same: bool = current._equals(of_tensor) if hasattr(current, "_equals") else of_tensor._equals(current)
+    return is_same
+
+
 def run_eagerly(function: Callable[..., Result], owner: Any, args: tuple[Any, ...]) -> Result:
     """With the bytecode translator switched off, and on the device of `args[0]`."""
     paddle = sys.modules["paddle"]
@@ -88,12 +95,13 @@ def run_eagerly(function: Callable[..., Result], owner: Any, args: tuple[Any, ..
     try:
         lead, function = args[0], function if owner is None else MethodType(function, owner())
         is_placed = isinstance(lead, paddle.Tensor) and lead._is_initialized()
-        if is_placed and not lead.place._equals(paddle.base.framework._current_expected_place_()):
+        if is_placed and not is_same_place(paddle.base.framework._current_expected_place_(), lead.place):
             with framework_named("paddle").on_device_of(lead):
                 return function(*args)
         return function(*args)
     finally:
-        paddle.base.core.set_eval_frame(hook)
+        if hook is not None:
+            paddle.base.core.set_eval_frame(hook)
 
 
 def _statement(function: Any, owner: Any, args: tuple[Any, ...], held: list[Any]) -> Any:

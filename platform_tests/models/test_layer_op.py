@@ -152,6 +152,36 @@ def test_a_native_layer_calls_none_of_paddles_kernels(target, native, quantizati
     assert "sigmoid" in kernels_in(lambda: layer(x))
 
 
+def test_paddle_records_ids_by_a_copy_of_bytes(target, native, monkeypatch):
+    if target.framework != "paddle":
+        pytest.skip("needs Paddle")
+    layer = make_layer(target, config=dataclasses.replace(ROUTER, scoring="softmax"))
+    x, record = tokens(target, 5), target.tensor(np.full((5, ROUTER.top_k), -1), "int32")
+    with monkeypatch.context() as patches:  # Paddle's count of its kernels leaves out those of item assignment
+        patches.setattr(target.fw.tensor_type, "__setitem__", lambda *_: pytest.fail("it needs a kernel"))
+        layer(x, record=record)
+    assert_same_bits(record, layer.route(x).ids)
+
+
+@pytest.mark.parametrize("change", ["dtype", "shape", "freed"])
+@pytest.mark.parametrize("name", ["x", "down"])
+def test_paddle_tensors_that_change_in_place_after_many_calls_are_refused(target, name, change):
+    if target.framework != "paddle":
+        pytest.skip("needs Paddle")
+    layer, x = make_layer(target), tokens(target, 5)
+    for _ in range(40):
+        layer(x)
+    tensor = x if name == "x" else layer.weights.down
+    if change == "dtype":
+        target.tensor(to_numpy(tensor), "float16")._share_underline_tensor_to(tensor)
+    elif change == "shape":
+        tensor.get_tensor()._set_dims([*tensor.shape[:-1], tensor.shape[-1] // 2])
+    else:
+        tensor._clear_data()
+    with pytest.raises((TypeError, ValueError), match="expected"):
+        layer(x)
+
+
 def test_a_module_finds_tensors_wherever_torch_has_put_them():
     torch = pytest.importorskip("torch")
     from torch.nn.utils import parametrize, prune
