@@ -28,6 +28,7 @@ class Sm90Tiling(Tiling):
     producer_registers: int = 0  # 0 leaves each thread an even share
     overlap_steps: bool = False
     mma_sync_rows: int = 0
+    cluster: int = 1  # blocks that share their loads of the weights
 
     def constants(self) -> Constants:
         share = 65536 // (128 * (self.warpgroups + 1) * self.blocks_per_sm) // 8 * 8
@@ -39,10 +40,11 @@ class Sm90Tiling(Tiling):
             "CONSUMER_REGISTERS": min(left // 8 * 8, 240),
             "OVERLAP_STEPS": self.overlap_steps,
             "MMA_SYNC_ROWS": self.mma_sync_rows,
+            "CLUSTER": self.cluster,
         }
 
     def shared_bytes(self, projection: Projection) -> int:
-        epilogue, barriers = self.warpgroups * (2 if self.swap_ab else 4) * 16 * 144, 16 * self.stages + 192
+        epilogue, barriers = self.warpgroups * (2 if self.swap_ab else 4) * 16 * 144, 16 * self.stages + 224
         return self.stages * self.stage_bytes(projection) + epilogue + barriers
 
 
@@ -72,10 +74,10 @@ def _tiling(projection: Projection, tier: int) -> Sm90Tiling:
     if projection.weight_only:
         return _weight_only_tiling(projection, tier)
     # Up to about 100 rows an expert, memory is the limit, and one warpgroup with a deep pipeline reads fastest.
-    # Beyond that, the largest tile that fits the registers takes the least from L2.
+    # Beyond that, the largest tile that fits the registers, in pairs of blocks, takes the least from L2.
     if tier == len(_tiers(projection)):
-        tile_rows, swap_ab = 128 if projection.fp8 else 176, _needs_swap_ab(projection)
-        return Sm90Tiling(tile_rows, 2, swap_ab=swap_ab, producer_registers=56, overlap_steps=True)
+        wide = Sm90Tiling(128 if projection.fp8 else 176, 2, producer_registers=56, overlap_steps=True, cluster=2)
+        return wide if _needs_swap_ab(projection) else replace(wide, swap_ab=False, scale_steps=4)
     if projection.fp8:  # a scale spans two warpgroups' channels
         return Sm90Tiling((32, 64)[tier], 2, producer_registers=56)
     return Sm90Tiling((32, 64, 128)[tier], k_blocks=2)
@@ -95,7 +97,7 @@ class Sm90Gemm(Gemm):
         tiling = _with_stages(gpu, projection, _tiling(projection, problem.tier))
         geometry = Geometry(128 * (tiling.warpgroups + 1), tiling.shared_bytes(projection))
 
-        self.blocks = gpu.sm_count * tiling.blocks_per_sm
+        self.blocks = gpu.sm_count * tiling.blocks_per_sm // tiling.cluster * tiling.cluster
         self.gathers = projection.first or projection.fp8 or projection.group_size > 0  # scales come with a gather
         self.dependency: Constants = {"LATE_TILES": 0, "SIGNALS": 0}
         if isinstance(problem.follows, Sm90Gemm):

@@ -24,6 +24,7 @@ class Tiling:
     k_block_bytes: int = 128
     stages: int = 0
     swap_ab: bool = True  # weights are the instruction's A operand, and tokens its B
+    scale_steps: int = 1  # see csrc/cuda/gemm_scales.cuh
 
     @property
     def tile_outputs(self) -> int:
@@ -39,16 +40,14 @@ class Tiling:
         return self.k_blocks * self.tile_outputs * self.k_block_bytes
 
     def constants(self) -> Constants:
-        return {
-            name.upper(): getattr(self, name)
-            for name in ("tile_rows", "warpgroups", "k_blocks", "k_block_bytes", "stages", "row_step")
-        }
+        names = "tile_rows", "warpgroups", "k_blocks", "k_block_bytes", "stages", "row_step", "scale_steps"
+        return {name.upper(): getattr(self, name) for name in names}
 
     def stage_bytes(self, projection: Projection) -> int:
         """The weights, the tokens and the scales. Each kernel asserts that its own count fits."""
         stage_k = 8 * self.k_blocks * self.k_block_bytes // projection.bits
         if projection.fp8:
-            return self.weight_bytes + self.tile_rows * stage_k + 4 * (self.tile_rows + 16)
+            return self.weight_bytes + self.tile_rows * stage_k + 4 * (self.tile_rows * self.scale_steps + 16)
         tables = [projection.part_dtypes.get(part or "") for part in (projection.format.group_scales, "zero")]
         pitches = [_table_pitch(projection, stage_k, ITEM_SIZE[dtype]) for dtype in tables if dtype]
         return self.weight_bytes + 2 * self.tile_rows * stage_k + self.tile_outputs * sum(pitches)

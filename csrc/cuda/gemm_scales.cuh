@@ -1,5 +1,8 @@
 // The scales that travel with each stage of a GEMM: FP8's, for tokens and blocks, or those of the weights' groups.
 // THREADS threads copy them by cp.async, beside the tokens.
+//
+// Config: SCALE_STEPS. The tokens' scales for so many steps come with the first of them, since a copy costs as much
+// as the lines that it touches, and each token's scales have a line of their own.
 #pragma once
 #include "gemm_tile.cuh"
 
@@ -41,7 +44,7 @@ template <class V, bool PRESENT> struct GroupTable {
 using ScaleTable = GroupTable<GroupScale, GROUP != 0>;
 using ZeroTable = GroupTable<u8, HAS_ZEROS>;
 
-constexpr int FP8_SCALE_BYTES = FP8 ? (TILE_ROWS + 16) * 4 : 0;  // the tokens', then the weights'
+constexpr int FP8_SCALE_BYTES = FP8 ? (TILE_ROWS * SCALE_STEPS + 16) * 4 : 0;  // the tokens', then the weights'
 constexpr int STAGE_SCALE_BYTES = FP8_SCALE_BYTES + ScaleTable::BYTES + ZeroTable::BYTES;
 static_assert(!FP8 || (K_BLOCKS == 1 && BLOCK_K == FP8_BLOCK));
 
@@ -49,10 +52,10 @@ static_assert(!FP8 || (K_BLOCKS == 1 && BLOCK_K == FP8_BLOCK));
 struct StageScales {
   u32 address;
 
-  INLINE u32 of_token(int token) const { return address + 4 * token; }
+  INLINE u32 of_token(int token) const { return address + 4 * SCALE_STEPS * token; }
   // One for each warp's 16 rows of each block, which never straddle two scales.
   INLINE u32 of_weights(const ThreadCoord& coord, int block) const {
-    return of_token(TILE_ROWS + (coord.warpgroup * 2 + block) * 4 + coord.warp);
+    return of_token(TILE_ROWS) + 4 * ((coord.warpgroup * 2 + block) * 4 + coord.warp);
   }
   INLINE float block_scale(const ThreadCoord& coord, int block) const {
     return HAS_BLOCK_SCALES ? load_shared_float(of_weights(coord, block)) : 1.0f;
@@ -61,20 +64,25 @@ struct StageScales {
 };
 
 template <int THREADS> struct ScaleLoader {
-  static constexpr int PASSES = ceil_div(TILE_ROWS, THREADS);
+  static constexpr int TOKENS_PER_PASS = THREADS / SCALE_STEPS, PASSES = ceil_div(TILE_ROWS, TOKENS_PER_PASS);
   u32 thread;
   u32 token_row[PASSES];
 
+  INLINE int token(int pass) const { return pass * TOKENS_PER_PASS + thread / SCALE_STEPS; }
+
   INLINE void start(const GemmParams& p, const Job& job) {
     UNROLL for (int pass = 0; FP8 && pass < PASSES; ++pass)
-      token_row[pass] = input_row(p, job.first_row + min(int(pass * THREADS + thread), job.rows - 1));
+      token_row[pass] = input_row(p, job.first_row + min(token(pass), job.rows - 1));
   }
 
   INLINE void copy(const GemmParams& p, const Job& job, int step, StageScales scales) const {
-    UNROLL for (int pass = 0; FP8 && pass < PASSES; ++pass) {
-      const int token = pass * THREADS + thread;
-      if (token < job.rows)
-        copy_4_async(scales.of_token(token), address_of<4 * STEPS>(p.input_scales + step, token_row[pass]));
+    const int later = thread % SCALE_STEPS;
+    if (FP8 && step % SCALE_STEPS == 0 && step + later < STEPS) {
+      UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+        if (token(pass) < job.rows)
+          copy_4_async(scales.of_token(token(pass)) + 4 * later,
+                       address_of<4 * STEPS>(p.input_scales + step + later, token_row[pass]));
+      }
     }
     if (HAS_BLOCK_SCALES && thread < 8 * WARPGROUPS) {
       const ThreadCoord coord = {int(thread / 8), int(thread % 4), 0};

@@ -198,6 +198,14 @@ INLINE void tma_load(u32 target, const TensorMap& map, u32 barrier, int c0, int 
                ::"r"(target), "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "l"(policy) : "memory");
 }
 
+// The box arrives at the same address in both blocks of a cluster, and each one's `barrier` counts its bytes.
+INLINE void tma_multicast(u32 target, const TensorMap& map, u32 barrier, int c0, int c1, int c2, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+               ::"r"(target), "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "h"(u16(0b11)), "l"(policy)
+               : "memory");
+}
+
 INLINE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(c0), "r"(c1), "r"(c2) : "memory");
@@ -214,6 +222,11 @@ INLINE void send_to_block(int rank, u32 address, float value, u32 barrier) {
   asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %3, %0;"
                " st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [a], %2, [b];}"
                ::"r"(rank), "r"(address), "r"(__float_as_uint(value)), "r"(barrier) : "memory");
+}
+
+INLINE void barrier_arrive_in_block(int rank, u32 barrier) {
+  asm volatile("{.reg .b32 b; mapa.shared::cluster.u32 b, %1, %0; mbarrier.arrive.shared::cluster.b64 _, [b];}"
+               ::"r"(rank), "r"(barrier) : "memory");
 }
 
 INLINE void barrier_wait_for_cluster(u32 barrier, u32 parity) {

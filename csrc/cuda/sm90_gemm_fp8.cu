@@ -12,28 +12,54 @@ static_assert(!FIRST || (!INTERLEAVED && CHANNELS % FP8_BLOCK == 0), "a half has
 // Sum 4j + 2h + c of a half belongs to token coord.row(h) of the warpgroup's, and to output 8j + coord.column() + c.
 using Sums = float[2][64];
 
-INLINE void multiply(const ThreadCoord& coord, StageRing& ring, Sums& sums) {
+INLINE void wait_for_stage(const StageRing& ring) {
+  ring.wait_until_full();
+  fence_async_proxy();
+}
+
+// The scales of a thread's two tokens. The four lanes that share a token each hold its scale for one step.
+struct TokenScales {
+  static_assert(SCALE_STEPS == 4);
+  float held[2];
+
+  INLINE float of(int h, int step, const ThreadCoord& coord, StageScales scales) {
+    const u32 address = scales.of_token(64 * coord.warpgroup + coord.row(h)) + 4 * (coord.lane % SCALE_STEPS);
+    if (step % SCALE_STEPS == 0) held[h] = load_shared_float(address);
+    return __shfl_sync(ALL_LANES, held[h], step, SCALE_STEPS);
+  }
+};
+
+// A warpgroup adds each product to its sums while the other's product runs. Left to themselves, the two drift into
+// waiting for the tensor cores together, so they take turns to start a step. Each also reads its scales, and waits for
+// the next stage, while its own product runs.
+INLINE void multiply(const Job& job, const ThreadCoord& coord, StageRing& ring, Sums& sums) {
   UNROLL for (int i = 0; i < 128; ++i) sums[i / 64][i % 64] = 0.0f;
-  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
-    ring.wait_until_full();
+  const bool takes_turns = job.rows > 64;
+  TokenScales token_scales;
+  wait_for_stage(ring);
+  NO_UNROLL for (int step = 0; step < STEPS; ++step) {
+    const StageRing current = ring;
+    const u64 weights = matrix_descriptor(current.stage());
+    const u64 tokens = matrix_descriptor(atom_address(current.stage(), 0) + coord.warpgroup * BLOCK_BYTES);
     float of_tokens[2], of_weights[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-      of_tokens[i] = load_shared_float(ring.scales().of_token(64 * coord.warpgroup + coord.row(i)));
-      of_weights[i] = ring.scales().block_scale(ThreadCoord{FIRST ? 0 : i}, FIRST ? i : 0);
-    }
-    fence_async_proxy();
-    const u64 weights = matrix_descriptor(ring.stage());
-    const u64 tokens = matrix_descriptor(atom_address(ring.stage(), 0) + coord.warpgroup * BLOCK_BYTES);
     UNROLL for (int half = 0; half < 2; ++half) {
       float partial[64];
+      if (half == 0 && takes_turns) sync_threads_at(TURN_BARRIER + coord.warpgroup, 256);
       wgmma_begin();
       UNROLL for (int k = 0; k < 4; ++k)  // a descriptor counts in 16 bytes, and an instruction takes 32
         wgmma<128>(partial, tokens + 2 * k, weights + half * 2 * BLOCK_BYTES / 16 + 2 * k, k > 0);
       wgmma_commit();
+      if (half == 0 && takes_turns) arrive_at(TURN_BARRIER + 1 - coord.warpgroup, 256);
+      UNROLL for (int i = 0; half == 0 && i < 2; ++i) {
+        of_tokens[i] = token_scales.of(i, step, coord, current.scales());
+        of_weights[i] = current.scales().block_scale(ThreadCoord{FIRST ? 0 : i}, FIRST ? i : 0);
+      }
       const float scale[] = {of_tokens[0] * of_weights[half], of_tokens[1] * of_weights[half]};
+      if (half == 1) ring.advance();
+      if (half == 1 && step + 1 < STEPS) wait_for_stage(ring);
       wgmma_wait<0>();
       pin_registers<64>(partial);
-      if (half == 1) ring.release();
+      if (half == 1) current.release();
       UNROLL for (int i = 0; i < 64; ++i) sums[half][i] = fmaf(partial[i], scale[i / 2 % 2], sums[half][i]);
       pin_registers<64>(sums[half]);
     }
@@ -163,15 +189,18 @@ class Epilogue {
   }
 };
 
-extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) void gemm(const __grid_constant__ Params params) {
+extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(BLOCK_THREADS, 1)
+void gemm(const __grid_constant__ Params params) {
   const GemmParams& p = params.gemm;
   produce_and_consume(params, [&](const ThreadCoord& coord) {
+    if (coord.warpgroup == 1) arrive_at(TURN_BARRIER, 256);
     consume_each_job(p, coord, [&](const Job& job, StageRing& ring) {
       if (64 * coord.warpgroup >= job.rows) return pass_over(ring);
       const Epilogue epilogue(p, job, coord);
       Sums sums;
-      multiply(coord, ring, sums);
+      multiply(job, coord, ring, sums);
       epilogue.store(sums);
     });
+    if (coord.warpgroup == 0) sync_threads_at(TURN_BARRIER, 256);  // answers warpgroup 1's last arrival
   });
 }

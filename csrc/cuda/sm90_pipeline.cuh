@@ -1,84 +1,16 @@
 // The frame of the Hopper GEMMs, and their producer half: one warp claims jobs and loads weights by TMA, and the
-// rest of its warpgroup loads tokens. Both run ahead of the consumers, through rings in shared memory.
+// rest of its warpgroup loads tokens.
 //
-// Config: GATHER (tokens come by cp.async, not TMA), LATE_TILES and SIGNALS (see GemmDependency), SHARED_BYTES,
-// BLOCKS_PER_SM, PRODUCER_REGISTERS and CONSUMER_REGISTERS (0 leaves each thread an even share).
+// Config: LATE_TILES and SIGNALS (see GemmDependency), SHARED_BYTES, BLOCKS_PER_SM, PRODUCER_REGISTERS and
+// CONSUMER_REGISTERS (0 leaves each thread an even share).
 #pragma once
-#include "gemm_scales.cuh"
+#include "sm90_rings.cuh"
 #include "weight_maps.cuh"
 
 using Params = Sm90GemmParams;
 
-constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, TOKEN_WARPS = GATHER ? 3 : 1;
-constexpr int JOB_SLOTS = 2;
 // Named barriers, one of each for each warpgroup. The epilogue's come first, from 1 on.
 constexpr int DEPENDENCY_BARRIER = 1 + WARPGROUPS, TURN_BARRIER = 1 + 2 * WARPGROUPS;
-static_assert(GATHER || STAGE_SCALE_BYTES == 0, "scales come with the gather");
-
-constexpr int SCALES_AT = STAGES * STAGE_BYTES, JOBS_AT = SCALES_AT + STAGES * STAGE_SCALE_BYTES;
-constexpr int STAGE_BARRIERS_AT = JOBS_AT + JOB_SLOTS * sizeof(Job), JOB_BARRIERS_AT = STAGE_BARRIERS_AT + 16 * STAGES;
-constexpr int EPILOGUE_AT = ceil_div(JOB_BARRIERS_AT + 16 * JOB_SLOTS, 128) * 128;  // the rest is the consumers'
-
-extern __shared__ __align__(1024) char shared_memory[];
-
-INLINE u32 shared_at(int offset) { return shared_address(shared_memory) + offset; }
-
-// One party's position in a ring whose slots each have a "full" and an "empty" barrier.
-template <int SLOTS, int BARRIERS_AT> struct Ring {
-  int slot = 0;
-  u32 lap = 0;
-
-  INLINE static void init(int fillers, int drainers) {
-    for (Ring ring; ring.lap == 0; ring.advance()) {
-      barrier_init(ring.full(), fillers);
-      barrier_init(ring.empty(), drainers);
-    }
-  }
-  INLINE u32 full() const { return shared_at(BARRIERS_AT + 16 * slot); }
-  INLINE u32 empty() const { return full() + 8; }
-  INLINE void wait_until_full() const { barrier_wait(full(), lap); }
-  INLINE void wait_until_empty() const { barrier_wait(empty(), lap ^ 1); }
-  // For a whole warp that has finished reading the slot.
-  INLINE void release() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(empty());
-  }
-  INLINE void advance() {
-    if (++slot == SLOTS) slot = 0, lap ^= 1;
-  }
-};
-
-struct StageRing : Ring<STAGES, STAGE_BARRIERS_AT> {
-  INLINE u32 stage() const { return shared_at(slot * STAGE_BYTES); }
-  INLINE StageScales scales() const { return {shared_at(SCALES_AT + slot * STAGE_SCALE_BYTES)}; }
-};
-
-struct JobRing : Ring<JOB_SLOTS, JOB_BARRIERS_AT> {
-  INLINE Job& entry() const { return ((Job*)(shared_memory + JOBS_AT))[slot]; }
-
-  INLINE void put(const Job& job) {
-    wait_until_empty();
-    entry() = job;
-    barrier_arrive(full());
-    advance();
-  }
-  INLINE Job take() {
-    wait_until_full();
-    Job job = entry();
-    // Shows the compiler that branches on these are uniform, so it keeps descriptors in uniform registers.
-    job.rows = __shfl_sync(ALL_LANES, job.rows, 0);
-    job.late = __any_sync(ALL_LANES, job.late);
-    release();
-    advance();
-    return job;
-  }
-};
-
-INLINE void init_rings() {
-  StageRing::init(1 + (GATHER ? TOKEN_WARPS * 32 : 1), CONSUMER_WARPS);
-  JobRing::init(1, CONSUMER_WARPS + TOKEN_WARPS);
-  fence_async_proxy();
-}
 
 // Lets the second GEMM start on the SMs that the first has left, while the first's last jobs still run. The late tile
 // groups hold about one round of those jobs. Each of the first GEMM's SIGNALS warpgroups reports once that it is past
@@ -121,6 +53,40 @@ INLINE void prefetch_likely_weights(const Params& p) {
     for_each_weight_box(p, guess, step, [](u32, const Box& box) { prefetch_box(box); });
 }
 
+// A block's part of a claim. A cluster claims two neighbouring jobs, which mostly have the same weights.
+struct Assignment {
+  Job job;
+  bool shares_weights;
+};
+
+INLINE Assignment assignment_of(const Schedule* schedule, int tiles, u32 claim) {
+  const auto job_at = [&](u32 index) {
+    return find_job<TILE_ROWS, ROW_STEP, WEIGHT_TILES, LATE_TILES, CLUSTER == 2>(schedule, tiles, index);
+  };
+  if constexpr (CLUSTER == 1) return {job_at(claim)};
+  const u32 jobs = tiles * WEIGHT_TILES;
+  if (2 * claim >= jobs) return {};
+  // The blocks keep in step, so both do a last job that has no neighbour. They store the same bits.
+  const auto job_of = [&](int rank) { return job_at(min(2 * claim + rank, jobs - 1)); };
+  const Job own = job_of(rank_in_cluster()), other = job_of(1 - rank_in_cluster());
+  return {own, own.expert == other.expert && own.weight_tile == other.weight_tile};
+}
+
+// Blocks that share their weights each load every other box, for both.
+INLINE void load_job_weights(const Params& p, const Assignment& assignment, StageRing& ring) {
+  const Job& job = assignment.job;
+  const u64 policy = job.alone ? l2_policy<true>() : l2_policy<false>();
+  NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
+    ring.wait_until_empty();
+    barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
+    for_each_weight_box(p, job, step, [&](u32 offset, const Box& box) {
+      const u32 target = ring.stage() + offset;
+      if (!assignment.shares_weights) load_box(target, box, ring.full(), policy);
+      else if (offset / BLOCK_BYTES % 2 == rank_in_cluster()) multicast_box(target, box, ring.full(), policy);
+    });
+  }
+}
+
 // One thread. Jobs differ in size, and blocks in speed, so each block claims its next job when it is ready.
 INLINE void load_weights(const Params& p) {
   prefetch_weight_maps(p);
@@ -133,24 +99,26 @@ INLINE void load_weights(const Params& p) {
 
   Schedule* schedule = p.gemm.schedule;
   constexpr bool CLAIM_EARLY = STEPS <= 2 * STAGES;  // a short job would not hide the atomic's latency
-  const auto claim = [&] { return fetch_and_increment(&schedule->claimed[SECOND]); };
+  const auto claim = [&] { return rank_in_cluster() == 0 ? fetch_and_increment(&schedule->claimed[SECOND]) : 0; };
   const int tiles = schedule->tiles;
+  ClaimRing claims;
   JobRing jobs;
   StageRing ring;
-  for (u32 claimed = blockIdx.x - gridDim.x;;) {  // the first round's jobs need no claim
-    const Job job = find_job<TILE_ROWS, ROW_STEP, WEIGHT_TILES, LATE_TILES>(schedule, tiles, gridDim.x + claimed);
-    jobs.put(job);
-    if (job.rows == 0) return;
-    const u64 policy = job.alone ? l2_policy<true>() : l2_policy<false>();
-    if constexpr (CLAIM_EARLY) claimed = claim();
-    NO_UNROLL for (int step = 0; step < STEPS; ++step, ring.advance()) {
-      ring.wait_until_empty();
-      barrier_arrive_expecting(ring.full(), WEIGHT_BYTES);
-      for_each_weight_box(p, job, step, [&](u32 offset, const Box& box) {
-        load_box(ring.stage() + offset, box, ring.full(), policy);
-      });
-    }
+  Assignment assignment = assignment_of(schedule, tiles, blockIdx.x / CLUSTER);  // the first round needs no claim
+  jobs.put(assignment.job);
+  while (assignment.job.rows > 0) {
+    u32 claimed = CLAIM_EARLY ? claim() : 0;
+    load_job_weights(p, assignment, ring);
     if constexpr (!CLAIM_EARLY) claimed = claim();
+    if constexpr (CLUSTER > 1) claimed = claims.share(claimed);
+    assignment = assignment_of(schedule, tiles, gridDim.x / CLUSTER + claimed);
+    jobs.put(assignment.job);
+    claims.release();
+  }
+  // A block must outlive the other's last arrival at its barriers.
+  if constexpr (CLUSTER > 1) {
+    ring.wait_until_all_empty();
+    if (rank_in_cluster() == 0) claims.wait_until_all_empty();
   }
 }
 
@@ -220,8 +188,7 @@ constexpr int BLOCK_THREADS = (WARPGROUPS + 1) * 128;
 // The whole of a kernel. `consume` takes a `ThreadCoord`.
 template <class Consume> INLINE void produce_and_consume(const Params& p, Consume consume) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == 0) init_rings();
-  __syncthreads();
+  init_rings();
   if (warp < 4) {
     if constexpr (SHIFT_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
     produce(p, warp, lane);

@@ -26,3 +26,7 @@ INLINE void prefetch_box(const Box& box) { tma_prefetch(box.map, box.c0, box.c1,
 INLINE void load_box(u32 target, const Box& box, u32 barrier, u64 policy) {
   tma_load(target, box.map, barrier, box.c0, box.c1, box.c2, policy);
 }
+
+INLINE void multicast_box(u32 target, const Box& box, u32 barrier, u64 policy) {
+  tma_multicast(target, box.map, barrier, box.c0, box.c1, box.c2, policy);
+}

@@ -38,13 +38,21 @@ INLINE void schedule_expert(Schedule* schedule, int expert, int first_row, int r
 }
 
 // A tile group's rows are spread evenly over its tiles, in multiples of ROW_STEP, so that no job is left with a sliver.
-template <int TILE_ROWS, int ROW_STEP, int WEIGHT_TILES, int LATE_TILES = 0>
+//
+// With PAIRED, jobs 2n and 2n + 1 run in step, and are best given the same weights and as many rows. So the longer tiles
+// come first, and every other weight tile takes them in reverse: of an odd number, the shortest then meets itself.
+template <int TILE_ROWS, int ROW_STEP, int WEIGHT_TILES, int LATE_TILES = 0, bool PAIRED = false>
 INLINE Job find_job(const Schedule* schedule, int tiles, u32 index) {
   if (index / WEIGHT_TILES >= tiles) return {};
   const TileGroup group = schedule->group_of_tile[index / WEIGHT_TILES];
   const u32 count = ceil_div(group.rows, TILE_ROWS), steps = ceil_div(group.rows, ROW_STEP);
-  const u32 within = index - group.first_tile * WEIGHT_TILES, tile = within % count;
-  const int begin = steps * tile / count * ROW_STEP, end = min(int(steps * (tile + 1) / count * ROW_STEP), group.rows);
-  return {group.first_row + begin, end - begin, int(within / count), short(group.expert), count == 1,
+  u32 within = index - group.first_tile * WEIGHT_TILES;
+  // A group that starts halfway through a pair gives that place to its last job.
+  if (PAIRED && group.first_tile * WEIGHT_TILES % 2) within = (within ? within : count * WEIGHT_TILES) - 1;
+  const u32 weight_tile = within / count, place = within % count;
+  const u32 tile = PAIRED && weight_tile % 2 ? count - 1 - place : place;
+  const auto start = [&](u32 n) { return int(steps / count * n + min(n, steps % count)) * ROW_STEP; };
+  const int begin = start(tile), end = min(start(tile + 1), group.rows);
+  return {group.first_row + begin, end - begin, int(weight_tile), short(group.expert), count == 1,
           group.first_tile + int(count) > tiles - LATE_TILES};
 }

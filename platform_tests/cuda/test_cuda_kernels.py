@@ -155,6 +155,16 @@ def test_fp8_prefill_gives_the_bits_of_decode(gpu, dtype, power_of_two, weight_a
     assert_same_bits(whole, gpu.fw.concat(in_parts(100, x, routing, weights, **options)))
 
 
+@pytest.mark.parametrize("kind", ["dense", "fp8_block"])
+def test_pairs_of_blocks_keep_in_step_over_many_short_jobs(gpu, kind):
+    # The second GEMM's jobs take two steps and then store much, so one block of a pair can run a whole claim ahead.
+    inter = 128 if kind == "dense" else 256
+    weights = gpu.weights(random_weights(8, 7168, inter, "bfloat16", **KINDS[kind][0]))
+    x, routing = batch(gpu, 8192, weights, 8)
+    expected = gpu.fw.concat(in_parts(32, x, routing, weights))
+    assert all(bool((mh.experts(x, routing, weights) == expected).all()) for _ in range(100))
+
+
 @pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 2), ("wgmma", 64)])
 def test_a_weighted_input_gets_its_own_power_of_two_scales(gpu, kernel, tokens):
     # Quantising first and weighting afterwards is as accurate, but lands 4% from the trainer's arithmetic.
