@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -40,28 +41,30 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
     load(gpu, pipeline.functions)
     chunks = functools.lru_cache(maxsize=1024)(functools.partial(even_chunks, pipeline.scratch_bytes))
 
-    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of, **weights.readers}
-    optional = {"x_scale": Flat(fw, call.x_scale).of, "expert_map": mapping.of}
-    optional = {name: of for name, of in optional.items() if getattr(call, name) is not None}
-    readers |= optional
-    out_row_bytes, scale_row_bytes, parts = up.inputs * ITEM_SIZE[up.dtype], operand_bytes(up)[1], len(weights.readers)
+    # Operands with a row for each token come first. `row_bytes` has the result's step and then each of theirs.
+    readers = {"x": source.of, "ids": slots.of, "routing_weights": factors.of}
+    row_bytes = [up.inputs * ITEM_SIZE[up.dtype], source.stride_bytes]
+    row_bytes += top_k * slots.item_size, top_k * factors.item_size
+    if x_is_fp8:
+        readers["x_scale"] = Flat(fw, call.x_scale).of
+        row_bytes.append(operand_bytes(up)[1])
+    if is_mapped := call.expert_map is not None:
+        readers["expert_map"] = mapping.of
+    readers |= weights.readers
+    first_part = x_is_fp8 + is_mapped
 
-    def launches_at(tokens: int, out: int, scratch: int, x: int, ids: int, factor: int, *rest: int) -> list[Launch]:
-        launches, size, (up_weights, down_weights) = [], chunks(tokens)[0], weights.at(*rest[:parts])
-        given = dict(zip(optional, rest[parts:], strict=True)) if optional else {}
+    def whole(tokens: int, scratch: int, out: int, x: int, ids: int, factor: int, *rest: int) -> list[Launch]:
+        up_weights, down_weights = weights.at(*rest[first_part:])
+        x_scales, table = rest[0] if x_is_fp8 else 0, mapping.indices(rest[x_is_fp8]) if is_mapped else b""
+        chosen, routing_weights = slots.indices(ids), factors.floats(factor)
+        operands = Operands(x, x_scales, chosen, table, routing_weights, up_weights, down_weights, out, scratch)
+        return pipeline.launches(tokens, operands)
+
+    def in_chunks(tokens: int, scratch: int, *addresses: int) -> list[Launch]:
+        launches, size = [], chunks(tokens)[0]
         for first in range(0, tokens, size):
-            operands = Operands(
-                x + first * source.stride_bytes,
-                given["x_scale"] + first * scale_row_bytes if x_is_fp8 else 0,
-                slots.indices(ids + first * top_k * slots.item_size),
-                mapping.indices(given["expert_map"]) if "expert_map" in given else b"",
-                factors.floats(factor + first * top_k * factors.item_size),
-                up_weights,
-                down_weights,
-                out + first * out_row_bytes,
-                scratch,
-            )
-            launches += pipeline.launches(min(size, tokens - first), operands)
+            moved = (at + first * step for at, step in itertools.zip_longest(addresses, row_bytes, fillvalue=0))
+            launches += whole(min(size, tokens - first), scratch, *moved)
         return launches
 
     tensors_of, copies = operator.attrgetter(*readers), any(of is not unchanged for of in readers.values())
@@ -74,8 +77,10 @@ def _prepare(make: Callable[[Problem], Pipeline], gpu: Gpu, call: ExpertsCall) -
         if copies:
             tensors = tuple(of(tensor) for of, tensor in zip(readers.values(), tensors, strict=True))
         tokens = x.shape[0]
-        out, scratch = call.out if writes_out else new_out(tokens, x), new_scratch(chunks(tokens)[1], x)
-        launches = remembered(launches_at, tokens, pointer(out), pointer(scratch), *map(pointer, tensors))
+        size, scratch_bytes = chunks(tokens)
+        out, scratch = call.out if writes_out else new_out(tokens, x), new_scratch(scratch_bytes, x)
+        launches_at = whole if size == tokens else in_chunks
+        launches = remembered(launches_at, tokens, pointer(scratch), pointer(out), *map(pointer, tensors))
         enqueue(gpu, fw.stream(device), launches)
         return out
 

@@ -14,9 +14,6 @@ from moe_hal.backends._gpu.runtime import Launch
 from moe_hal.backends._gpu.sort import Sort, schedule_bytes
 from moe_hal.plugin import ITEM_SIZE
 
-# A new token count must cost little, so the small tables are laid out once for each run of so many.
-_ROUNDED_TOKENS = 128
-
 
 class SortedPipeline:
     def __init__(self, engine: GemmEngine, problem: Problem) -> None:
@@ -76,7 +73,8 @@ class SortedPipeline:
         slots, room = tokens * self.problem.top_k, tokens * self.y_row_bytes if self.vector > 1 else 0
         scales_at = slots * self.h_row_bytes + 255 & -256
         y_at = scales_at + slots * self.h_scale_bytes + 255 & -256
-        end, tables = y_at + slots * self.y_row_bytes, self._tables(tokens | _ROUNDED_TOKENS - 1)
+        # A new token count must cost little, so it takes the tables of the next power of two, which `warmup` has met.
+        end, tables = y_at + slots * self.y_row_bytes, self._tables(1 << (tokens - 1).bit_length())
         if tables[-1] <= room or (tables := self._tables(tokens))[-1] <= room:
             return end, scales_at, y_at, 0, tables
         _, tables_at, size = lay_out(end, tables[-1])

@@ -33,6 +33,7 @@ int cuLaunchKernelEx(uintptr_t config, uintptr_t function, uintptr_t params, uin
 int cuTensorMapEncodeTiled(uintptr_t map, int dtype, uint32_t rank, uintptr_t address, uint64_t* sizes,
                            uint64_t* strides, uint32_t* box, uint32_t* steps, int interleave, int swizzle,
                            int l2_promotion, int fill);
+int cuTensorMapReplaceAddress(uintptr_t map, uintptr_t address);
 """)
 
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97  # CUdevice_attribute

@@ -51,10 +51,19 @@ def _encode(gpu: Gpu, item: int, sizes: Sizes, strides: tuple[int, int], box: Si
 
 def rows_maps(gpu: Gpu, item: int, width: int) -> Callable[[int, int, int], bytes]:
     """Gives the map of some rows, in boxes of 16 of them by 128 bytes."""
+    replace_address = _driver.library().cuTensorMapReplaceAddress
 
     @_remember
+    def unplaced(count: int, row_bytes: int) -> bytes:
+        return _encode(gpu, item, (width, count, 1), (row_bytes, row_bytes * count), (128 // item, 16, 1), 0)
+
     def at(address: int, count: int, row_bytes: int) -> bytes:
-        return _encode(gpu, item, (width, count, 1), (row_bytes, row_bytes * count), (128 // item, 16, 1), address)
+        """Scratch moves with each new token count, so a map is made once and then given each address."""
+        target, written = _workspace.map
+        written[:] = unplaced(count, row_bytes)
+        if replace_address(target, address):  # it may fail in a thread that has no context yet
+            _driver.check(_driver.in_context(gpu, replace_address, target, address), "moving a tensor map")
+        return written[:]
 
     return at
 

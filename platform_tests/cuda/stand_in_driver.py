@@ -172,3 +172,7 @@ class StandInDriver:
         row_bytes = box[0] * (1, 2, 4)[dtype]
         assert row_bytes % 16 == 0 and (not swizzle or row_bytes <= 16 << swizzle)
         return _answer(_driver.ffi.cast("uintptr_t*", result), address)
+
+    def cuTensorMapReplaceAddress(self, result, address):
+        assert result % 64 == 0 and address % 16 == 0
+        return _answer(_driver.ffi.cast("uintptr_t*", result), address)

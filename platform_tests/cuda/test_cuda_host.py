@@ -87,6 +87,40 @@ def test_scratch_stays_under_the_cap_for_a_million_tokens(card, fw, monkeypatch,
     assert driver.launches
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_each_chunk_gets_its_own_rows_of_every_operand(card, fw, monkeypatch, mapped):
+    monkeypatch.setattr(pipeline, "MAX_SCRATCH_BYTES", 1 << 20)
+    driver, weights, (_, (factors, ids)) = card(90), blank_weights(fw, SMALL, "fp8"), blank_batch(fw, SMALL, "fp8", 500)
+    x, scales = blank(fw, "float8_e4m3fn", 500, SMALL.hidden), blank(fw, "float32", 500, SMALL.hidden // 128)
+    table = blank(fw, "int64", SMALL.experts) if mapped else None
+    y, done = mh.experts((x, scales), (factors, ids), weights, expert_map=table, backend="cuda"), 0
+    assert len(driver.launches) > 4
+    for at in range(0, len(driver.launches), 4):
+        sort, first, _, combine = (launch.fields for launch in driver.launches[at : at + 4])
+        given = (
+            first["gemm.input"],
+            first["gemm.input_scales"],
+            sort["ids.data"],
+            combine["weights.data"],
+            combine["out"],
+        )
+        assert given == tuple(tensor[done:].data_ptr() for tensor in (x, scales, ids, factors, y))
+        assert sort["expert_map.data"] == (table.data_ptr() if mapped else 0)
+        assert first["weight_map"] == weights.gate_up.data_ptr()
+        done += combine["tokens"]
+    assert done == 500
+
+
+@pytest.mark.parametrize("sm_count", [132, 77])
+def test_the_widest_tile_is_launched_in_whole_pairs(card, fw, sm_count):
+    driver = card(90, sm_count)
+    mh.experts(*blank_batch(fw, SMALL, "bf16", 1000), blank_weights(fw, SMALL, "bf16"), backend="cuda")
+    _, first, second, _ = driver.launches
+    assert first.blocks == second.blocks == sm_count // 2 * 2
+    assert dict(second.variant.program.constants)["SIGNALS"] == 2 * first.blocks
+    assert second.fields["input_map"] == second.fields["gemm.input"]
+
+
 def was_passed(driver, fw, tensor):
     return any(fw.pointer(tensor) in launch.fields.values() for launch in driver.launches)
 
