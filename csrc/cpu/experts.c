@@ -137,10 +137,10 @@ static Experts start_experts(const ExpertsArgs *args, Scratch *scratch) {
 }
 
 // Room to take `rows` rows through their experts, a wave at a time.
-static void allocate_waves(Experts *e, Scratch *scratch, int64_t rows) {
+static void allocate_waves(Experts *e, Scratch *scratch, const Team *team, int64_t rows) {
     const int64_t projected = e->args->gate_up.data.shape[1], packed_intermediate = packed_width(&e->args->down);
     const int64_t row_floats = pitch_for(projected) + pitch_for(packed_intermediate) + pitch_for(e->packed_hidden);
-    e->wave = allocate_wave(scratch, e->offsets, e->experts, rows, row_floats);
+    e->wave = allocate_wave(scratch, team, e->offsets, e->experts, rows, row_floats);
     e->x_rows = allocate(scratch, e->wave.capacity, sizeof *e->x_rows);
     e->activated_rows = allocate(scratch, e->wave.capacity, sizeof *e->activated_rows);
     e->factors = allocate(scratch, e->wave.capacity, sizeof *e->factors);
@@ -161,7 +161,7 @@ int moe_experts(const ExpertsArgs *args, const Team *team) {
     e.sums = allocate_rows(&scratch, chunk, hidden);
     e.ids = allocate(&scratch, chunk * top_k, sizeof *e.ids);
     e.slots = allocate(&scratch, chunk * top_k, sizeof *e.slots);
-    allocate_waves(&e, &scratch, chunk * top_k);
+    allocate_waves(&e, &scratch, team, chunk * top_k);
     if (scratch.failed) return release(&scratch);
 
     for (e.first_token = 0; e.first_token < tokens; e.first_token += chunk) {

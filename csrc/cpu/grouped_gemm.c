@@ -23,7 +23,7 @@ int moe_grouped_gemm(const GroupedGemmArgs *args, const Team *team) {
     const int64_t inputs = packed_width(&args->linear), outputs = args->out.shape[1];
     Scratch scratch = {0};
     int64_t *offsets = allocate(&scratch, experts + 1, sizeof *offsets);
-    GroupedGemm g = {.args = args, .wave = allocate_wave(&scratch, offsets, experts, rows, pitch_for(inputs) + pitch_for(outputs))};
+    GroupedGemm g = {.args = args, .wave = allocate_wave(&scratch, team, offsets, experts, rows, pitch_for(inputs) + pitch_for(outputs))};
     g.in = allocate_rows(&scratch, g.wave.capacity, inputs);
     g.out = allocate_rows(&scratch, g.wave.capacity, outputs);
     const float **x = allocate(&scratch, g.wave.capacity, sizeof *x);

@@ -43,7 +43,7 @@ int moe_masked_experts(const MaskedExpertsArgs *args, const Team *team) {
     e->offsets[0] = 0;
     for (int64_t expert = 0; expert < e->experts; expert++)
         e->offsets[expert + 1] = e->offsets[expert] + least(capacity, most(0, index_at(&args->counts, expert, 0)));
-    allocate_waves(e, &scratch, e->offsets[e->experts]);
+    allocate_waves(e, &scratch, team, e->offsets[e->experts]);
     e->x = allocate_rows(&scratch, e->wave.capacity, e->packed_hidden);
     m.experts_of_rows = allocate(&scratch, e->wave.capacity, sizeof *m.experts_of_rows);
     if (scratch.failed) return release(&scratch);

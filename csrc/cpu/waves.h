@@ -1,10 +1,11 @@
 // Rows are sorted by expert and handled a wave at a time, so scratch memory stays small and in cache at
 // any batch size. A wave is a list of blocks, each holding rows of one expert.
 
-enum {
-    WAVE_BYTES = 4 << 20,  // the scratch that a wave aims for
-    WAVE_BYTES_MOST = 64 << 20,
-};
+enum { WAVE_BYTES_MOST = 64 << 20 };
+
+// The scratch that a wave aims for. With less than 1 MB each, threads mostly wait for each other. With more than 16 MB
+// in all, glibc hands the memory back after each call, and the next one faults it in again.
+static int64_t wave_bytes(const Team *team) { return least(most(team->threads, 4), 16) << 20; }
 
 typedef struct {
     int64_t expert, first, rows;  // `first` counts from the start of the wave
@@ -19,9 +20,9 @@ typedef struct {
 } Wave;
 
 // Room for waves of up to `rows` rows, each of which needs `floats` of scratch.
-static Wave allocate_wave(Scratch *scratch, const int64_t *offsets, int64_t experts, int64_t rows, int64_t floats) {
+static Wave allocate_wave(Scratch *scratch, const Team *team, const int64_t *offsets, int64_t experts, int64_t rows, int64_t floats) {
     int64_t bytes = floats * sizeof(float);
-    int64_t capacity = least(most(WAVE_BYTES / bytes, BLOCK_ROWS), WAVE_BYTES_MOST / bytes);
+    int64_t capacity = least(most(wave_bytes(team) / bytes, BLOCK_ROWS), WAVE_BYTES_MOST / bytes);
     capacity = most(1, least(capacity, rows));
     return (Wave){offsets, experts, capacity, allocate(scratch, capacity, sizeof(Block)), allocate_rows(scratch, capacity, floats / 2)};
 }
