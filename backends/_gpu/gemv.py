@@ -84,19 +84,16 @@ def _row_tuning(projection: Projection, slots: int, lanes: int) -> dict[str, int
         return {"THREADS": threads, "LOADS": 4, "ROWS": 4, "BLOCKS_PER_SM": 768 // threads}
     threads, loads = min(sizes, key=lambda size: -vectors % size), 16
     rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
+    if projection.fp8 and rows == 2:  # every block rounds all of its inputs anew, which two rows cannot repay
+        rows = 8
     return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
 def _plan_rows(problem: GemvProblem) -> Gemv:
     projection, tuning = problem.projection, _row_tuning(problem.projection, problem.slots, problem.gpu.runtime.lanes)
-    constants, threads, rows = (
-        {**problem.constants(), **tuning},
-        tuning["THREADS"],
-        tuning["ROWS"],
-    )
-    geometry = Geometry(threads, grid_y=problem.sums)
+    constants, geometry = {**problem.constants(), **tuning}, Geometry(tuning["THREADS"], grid_y=problem.sums)
     function = Function(problem.gpu, "gemv_rows.cu:gemv", params.GEMV, constants, geometry, projection.headers())
-    return Gemv(function, ceil_div(projection.outputs, rows))
+    return Gemv(function, ceil_div(projection.outputs, tuning["ROWS"]))
 
 
 BY_ROWS = GemvEngine(_objection_to_rows, _plan_rows)

@@ -182,6 +182,13 @@ def test_one_token_with_long_and_ragged_rows(gpu, hidden, inter, layout):
     check_experts(*batch(gpu, 1, weights, 3), weights, "cuda:gemv", weight_at="input")
 
 
+@pytest.mark.parametrize("quantization", ["fp8_block", "fp8_channel"])
+@pytest.mark.parametrize(("hidden", "inter"), [(256, 3712), (11264, 128)])
+def test_one_token_with_long_fp8_rows(gpu, hidden, inter, quantization):
+    weights = gpu.weights(random_weights(4, hidden, inter, "bfloat16", quantization=quantization))
+    check_experts(*batch(gpu, 1, weights, 3), weights, "cuda:gemv")
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "in_out" not in kind])
 def test_a_token_has_the_same_bits_at_every_batch_size(gpu, kind):
     weights = weights_of(gpu, kind)
