@@ -19,6 +19,9 @@ BACKEND = Backend(
     kernels=_kernels,
     detect=lambda fw, device: hardware_of(fw, device) == "nvidia",
     trusted=True,
-    evidence={"torch": Evidence("hardware", "H100, H200"), "paddle": Evidence("compiled only")},
+    evidence={
+        "torch": Evidence("hardware", "H100, H200"),
+        "paddle": Evidence("hardware", "H100, Paddle 2.6.2: tests of each op, without FP8 or the conformance suite"),
+    },
     thread_safe=True,
 )

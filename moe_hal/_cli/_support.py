@@ -19,7 +19,7 @@ Paddle registers them. [Platforms](platforms.md) gives the vendor kernels' limit
 
 | Has run on | Meaning |
 |---|---|
-| **real hardware** | The conformance suite has passed on that hardware. |
+| **real hardware** | The conformance suite has passed on that hardware, unless the entry names other tests. |
 | emulated | Their source has passed it on [an emulator](platforms.md#the-emulator), which shows nothing of speed. |
 | stand-ins only | It has passed on a CPU, against imitations of the vendor's ops or device. |
 | compiled only | The vendor's compiler accepts the kernels. |
