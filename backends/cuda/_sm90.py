@@ -79,7 +79,7 @@ def _tiling(projection: Projection, tier: int) -> Sm90Tiling:
         wide = Sm90Tiling(128 if projection.fp8 else 176, 2, producer_registers=56, overlap_steps=True, cluster=2)
         return wide if _needs_swap_ab(projection) else replace(wide, swap_ab=False, scale_steps=4)
     if projection.fp8:  # a scale spans two warpgroups' channels
-        return Sm90Tiling((32, 64)[tier], 2, producer_registers=56)
+        return Sm90Tiling((32, 64)[tier], 2, producer_registers=(56, 88)[tier])  # with fewer, 64 rows' gather can spill
     return Sm90Tiling((32, 64, 128)[tier], k_blocks=2)
 
 
