@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -41,6 +42,7 @@ class Device(NamedTuple):
 
 CPU = Device("cpu")
 Recognizer = Callable[[Sequence[Tensor | None]], int]
+RowAllocator = Callable[[int, Tensor], Tensor]
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -168,16 +170,28 @@ class Framework(ArrayOps):
         """Uninitialised and contiguous, on `like`'s device."""
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """`empty` as a function of `like` alone, for tensors with this one's signature.
+        """`empty` as a function of `like` alone, for tensors with this one's signature."""
+        if not shape:
+            return lambda like: self.empty(shape, dtype, like)
+        return functools.partial(self._allocator(shape[1:], dtype, like), int(shape[0]))
 
-        It may take a quicker way, except while the conformance suite has replaced `empty` to guard what kernels write.
-        """
-        return lambda like: self.empty(shape, dtype, like)
-
-    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
+    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> RowAllocator:
         """`allocator` with the number of rows as the first argument. With no `columns` it makes vectors."""
-        rest = () if columns is None else (columns,)
-        return lambda rows, like: self.empty((rows, *rest), dtype, like)
+        return self._allocator(() if columns is None else (columns,), dtype, like)
+
+    def _allocator(self, row_shape: Sequence[int], dtype: str, like: Tensor) -> RowAllocator:
+        def general(rows: int, like: Tensor) -> Tensor:
+            return self.empty((rows, *row_shape), dtype, like)
+
+        quick, replaced = self._quick_allocator(tuple(map(int, row_shape)), dtype, like), vars(self)
+        if quick is None:
+            return general
+        # The conformance suite replaces `empty` to guard what kernels write, also under plans that it did not make.
+        return lambda rows, like: (general if "empty" in replaced else quick)(rows, like)
+
+    def _quick_allocator(self, row_shape: tuple[int, ...], dtype: str, like: Tensor) -> RowAllocator | None:
+        """A way to allocate beside `like` that takes less time than `empty`, if the framework has one."""
+        return None
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor: ...

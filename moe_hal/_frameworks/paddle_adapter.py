@@ -15,7 +15,7 @@ import paddle
 
 from moe_hal._base.errors import UnsupportedError
 from moe_hal._frameworks import paddle_devices, paddle_repeats
-from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Recognizer, Tensor, reach
+from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Recognizer, RowAllocator, Tensor, reach
 
 _DTYPES = {name: getattr(paddle, name) for name in ITEM_SIZE if hasattr(paddle, name)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -194,14 +194,11 @@ class PaddleFramework(Framework):
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return _empty(shape, _DTYPES[dtype], like.place)
 
-    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
-        general, place = super().row_allocator(columns, dtype, like), like.place
+    def _quick_allocator(self, row_shape: tuple[int, ...], dtype: str, like: Tensor) -> RowAllocator | None:
+        empty, kind, place = paddle._C_ops.empty, _DTYPES[dtype], like.place
         if not (place.is_gpu_place() or place.is_cpu_place()):
-            return general
-        empty, kind, replaced = paddle._C_ops.empty, _DTYPES[dtype], vars(self)
-        if columns is None:
-            return lambda rows, like: general(rows, like) if "empty" in replaced else empty([rows], kind, place)
-        return lambda rows, like: general(rows, like) if "empty" in replaced else empty([rows, columns], kind, place)
+            return None
+        return lambda rows, like: empty([rows, *row_shape], kind, place)
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:
         return self.full(shape, 0, dtype, like)

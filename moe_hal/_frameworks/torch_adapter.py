@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from moe_hal._frameworks import torch_devices, torch_repeats
-from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, Tensor, reach
+from moe_hal._frameworks.base import CPU, ITEM_SIZE, Device, Framework, RowAllocator, Tensor, reach
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZE}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -163,32 +163,19 @@ class TorchFramework(Framework):
         # PyTorch parses separate sizes faster than a sequence of them.
         return like.new_empty(*shape, dtype=_DTYPES[dtype]) if shape else like.new_empty((), dtype=_DTYPES[dtype])
 
-    def allocator(self, shape: Sequence[int], dtype: str, like: Tensor) -> Callable[[Tensor], Tensor]:
-        general = super().allocator(shape, dtype, like)
-        if _quick_empty is None or type(like) is not torch.Tensor or not like.is_cuda:
-            return general
-        sizes = tuple(map(int, shape))
-        arguments = sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), _DTYPES[dtype]
-        ordinal, current, replaced = like.device.index, torch._C._cuda_getDevice, vars(self)
-        return lambda like: general(like) if "empty" in replaced or current() != ordinal else _quick_empty(*arguments)
-
-    def row_allocator(self, columns: int | None, dtype: str, like: Tensor) -> Callable[[int, Tensor], Tensor]:
-        general = super().row_allocator(columns, dtype, like)
+    def _quick_allocator(self, row_shape: tuple[int, ...], dtype: str, like: Tensor) -> RowAllocator | None:
         if type(like) is not torch.Tensor:
-            return general
-        rest, kind = () if columns is None else (int(columns),), _DTYPES[dtype]
-        strides, replaced = (*rest, 1), vars(self)
+            return None
+        strides, kind = tuple(math.prod(row_shape[axis:]) for axis in range(len(row_shape) + 1)), _DTYPES[dtype]
         if _quick_host_empty is not None and like.is_cpu:
-            return lambda rows, like: (
-                general(rows, like) if "empty" in replaced else _quick_host_empty((rows, *rest), strides, kind)
-            )
+            return lambda rows, like: _quick_host_empty((rows, *row_shape), strides, kind)
         if _quick_empty is None or not like.is_cuda:
-            return general
+            return None
         ordinal, current = like.device.index, torch._C._cuda_getDevice
         return lambda rows, like: (
-            general(rows, like)
-            if "empty" in replaced or current() != ordinal
-            else _quick_empty((rows, *rest), strides, kind)
+            _quick_empty((rows, *row_shape), strides, kind)
+            if current() == ordinal
+            else self.empty((rows, *row_shape), dtype, like)
         )
 
     def zeros(self, shape: Sequence[int], dtype: str, like: Tensor) -> Tensor:

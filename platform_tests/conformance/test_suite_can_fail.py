@@ -240,6 +240,12 @@ def test_an_allocator_that_a_plan_already_holds_hands_out_guarded_memory(target)
     assert [np.isnan(to_numpy(tensor)).sum() for tensor in made] == [15, 15]
 
 
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 3, 5)], ids=str)
+def test_an_allocator_makes_what_empty_makes(target, shape):
+    fw, like = target.fw, target.tensor([0.0], "float32")
+    assert fw.signature(fw.allocator(shape, "int32", like)(like)) == fw.signature(fw.empty(shape, "int32", like))
+
+
 def test_an_objection_is_neither_a_pass_nor_a_failure(install):
     # The case's empty call succeeds without reaching the kernel, which must not count as a pass.
     install("swiglu", crashes, objection=lambda call: "it takes no rows" if len(call.x) else None)
