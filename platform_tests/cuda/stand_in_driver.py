@@ -157,6 +157,7 @@ class StandInDriver:
         assert 0 < threads <= 1024
         assert shared <= self._allowed_shared.get(function, 48 * 1024)
         variant = Variant(*self._functions[function], shared)
+        assert variant.program.params_bytes <= _driver.MAX_PARAM_BYTES, "packing would cut the argument short"
         (params,) = struct.unpack("P", _read(parameter_list, 8))
         argument = _driver.ffi.cast(_pointer_to(variant.program.params), params)[0]
         (attributes,) = struct.unpack("I", _read(config + 48, 4))
