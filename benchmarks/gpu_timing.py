@@ -12,6 +12,9 @@ import triton
 import triton.language as tl
 
 _side_stream = functools.cache(torch.cuda.Stream)
+# A card lowers its clock by up to a seventh after 20 to 90 ms of full load. That would slow whichever contender's
+# replays happen to last longest, so none runs for much longer than this without a rest.
+_BURST_US, _REST_PER_BUSY_SECOND = 5_000, 2
 
 
 def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
@@ -19,7 +22,7 @@ def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
     for call in calls:
         call()
     torch.cuda.synchronize()
-    graph, times = torch.cuda.CUDAGraph(), []
+    graph, times, busy_us = torch.cuda.CUDAGraph(), [], 0.0
     with torch.cuda.stream(_side_stream()):
         graph.capture_begin()
         for call in calls:
@@ -32,10 +35,13 @@ def graph_us(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
+        busy_us += times[-1]
+        if busy_us > _BURST_US:
+            time.sleep(_REST_PER_BUSY_SECOND * busy_us * 1e-6)
+            busy_us = 0.0
     del graph
     torch.cuda.empty_cache()
-    # Resting as long as it ran keeps one contender from leaving the next a power-throttled card.
-    time.sleep(sum(times) * 1e-6)
+    time.sleep(_REST_PER_BUSY_SECOND * busy_us * 1e-6)
     return statistics.median(times[1:]) / len(calls)
 
 
