@@ -81,6 +81,5 @@ def layer_rows() -> Iterator[Row]:
                 "invariant": each_us(invariant, inputs),
                 "router": each_us(functools.partial(mh.router_logits, weight=layer.router_weight), inputs * 4),
                 "fp32_router": each_us(functools.partial(mh.router_logits, weight=fp32_router), inputs * 4),
-                "host_us": host_us(functools.partial(layer, inputs[0]), 5),
-                "add_us": host_us(functools.partial(small.add_, 1)),
+                **host_us(host_us=functools.partial(layer, inputs[0]), add_us=functools.partial(small.add_, 1)),
             }

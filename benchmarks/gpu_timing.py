@@ -54,8 +54,10 @@ def host_seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def host_us(call: Callable[[], object], rounds: int = 15) -> float:
-    return statistics.median(host_seconds(call, 40) for _ in range(rounds)) * 1e6
+def host_us(**calls: Callable[[], object]) -> dict[str, float]:
+    """The calls take turns, since a host's speed drifts."""
+    rounds = [{name: host_seconds(call, 40) for name, call in calls.items()} for _ in range(9)]
+    return {name: statistics.median(one[name] for one in rounds) * 1e6 for name in calls}
 
 
 def settle() -> None:

@@ -145,9 +145,8 @@ def host_rows() -> Iterator[Row]:
                 program.modules.clear()
                 DISPATCHER.reset()
                 row[state] = host_seconds(layer)
-        row["host_us"] = host_us(layer)
-        row["repacking_us"] = host_us(lambda layer=layer: (pipeline.remembered.cache_clear(), layer()))
-        yield {**row, "add_us": host_us(lambda: small.add_(1))}
+        row |= host_us(host_us=layer, add_us=lambda: small.add_(1))
+        yield row | host_us(repacking_us=lambda layer=layer: (pipeline.remembered.cache_clear(), layer()))
 
 
 def new_counts() -> Row:
