@@ -81,12 +81,14 @@ def _row_tuning(projection: Projection, slots: int, lanes: int) -> dict[str, int
     sizes = [n for n in ((128, 160, 192, 96) if vectors <= 1024 else (256, 224, 192, 160)) if n % lanes == 0]
     if projection.bits == 4:  # unpacking is the limit, and more threads hide its latency better than more loads
         threads = min((*sizes, 64), key=lambda size: -vectors % size)
+        if projection.first and vectors <= threads:  # but a block of one pass is then over too soon
+            return {"THREADS": threads, "LOADS": 8, "ROWS": 8, "BLOCKS_PER_SM": 640 // threads}
         return {"THREADS": threads, "LOADS": 4, "ROWS": 4, "BLOCKS_PER_SM": 768 // threads}
-    threads, loads = min(sizes, key=lambda size: -vectors % size), 16
-    rows = 1 << max(loads // ceil_div(vectors, threads), 2).bit_length() - 1
-    if projection.fp8 and rows == 2:  # every block rounds all of its inputs anew, which two rows cannot repay
-        rows = 8
-    return {"THREADS": threads, "LOADS": loads, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
+    threads, rows = min(sizes, key=lambda size: -vectors % size), 4
+    if projection.fp8:
+        # Every block rounds all of its inputs anew, so it takes the rows that fit one round of loads, or else eight.
+        rows = {1: 16, 2: 8, 3: 4, 4: 4}.get(ceil_div(vectors, threads), 8)
+    return {"THREADS": threads, "LOADS": 16, "ROWS": rows, "BLOCKS_PER_SM": 512 // threads}
 
 
 def _plan_rows(problem: GemvProblem) -> Gemv:
