@@ -6,13 +6,12 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
-import statistics
 from collections.abc import Iterator
 
 import humming_peer
 import torch
 from gpu_cases import TOKENS, Row, floor_us, make_batches, make_weights, ours_us
-from gpu_timing import graph_us, settle
+from gpu_timing import graph_us, in_turns, settle
 
 import moe_hal as mh
 from moe_hal._cli._shapes import SHAPES, Shape
@@ -66,8 +65,7 @@ def activation_rows() -> Iterator[Row]:
         settle()
         for tokens in TOKENS:
             batches = make_batches(shape, tokens)
-            rounds = [{name: ours_us(w, batches) for name, w in contenders.items()} for _ in range(_ROUNDS)]
-            times = {name: statistics.median(one[name] for one in rounds) for name in contenders}
+            times = in_turns(functools.partial(ours_us, batches=batches), contenders, _ROUNDS)
             yield {"model": model, "tokens": tokens, **times}
 
 
@@ -97,5 +95,4 @@ def scoring_rows() -> Iterator[Row]:
             config = mh.RouterConfig(6, scoring, renormalize=True, scale=1.5)
             calls[scoring] = functools.partial(mh.route, logits, config, bias=bias, backend="cuda")
             assert_routing(mh.Routing(*(t[-64:] for t in calls[scoring]())), logits[-64:], config, bias=bias)
-        rounds = [{name: graph_us([call] * 20) for name, call in calls.items()} for _ in range(_ROUNDS)]
-        yield {"tokens": tokens, **{name: statistics.median(times[name] for times in rounds) for name in calls}}
+        yield {"tokens": tokens, **in_turns(lambda call: graph_us([call] * 20), calls, _ROUNDS)}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -54,10 +55,14 @@ def host_seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def in_turns(measure: Callable[[Any], float], contenders: Mapping[str, Any], rounds: int) -> dict[str, float]:
+    """Each contender's median. They take turns, since the speed of a card or a host drifts."""
+    taken = [{name: measure(contender) for name, contender in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(one[name] for one in taken) for name in contenders}
+
+
 def host_us(**calls: Callable[[], object]) -> dict[str, float]:
-    """The calls take turns, since a host's speed drifts."""
-    rounds = [{name: host_seconds(call, 40) for name, call in calls.items()} for _ in range(9)]
-    return {name: statistics.median(one[name] for one in rounds) * 1e6 for name in calls}
+    return in_turns(lambda call: host_seconds(call, 40) * 1e6, calls, 9)
 
 
 def settle() -> None:
